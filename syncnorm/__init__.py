@@ -1,0 +1,26 @@
+"""Fast, exact synchronised batch norm and fused layer norm for PyTorch.
+
+The public interface is what this module and `syncnorm.functional` export, and the plugin in
+`syncnorm.lightning`. Everything else is private.
+"""
+
+from . import functional
+from ._batch_norm.module import SyncBatchNorm, local
+from ._convert import convert_sync_batchnorm, revert_sync_batchnorm
+from ._debug import RankMismatchError, debug
+from ._fuse import fuse_activations
+from ._layer_norm.module import FusedDropoutResidualLayerNorm
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FusedDropoutResidualLayerNorm",
+    "RankMismatchError",
+    "SyncBatchNorm",
+    "convert_sync_batchnorm",
+    "debug",
+    "functional",
+    "fuse_activations",
+    "local",
+    "revert_sync_batchnorm",
+]

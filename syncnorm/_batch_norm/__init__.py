@@ -1,0 +1,1 @@
+"""Synchronised batch norm: module, functional, autograd, and the local steps under it."""

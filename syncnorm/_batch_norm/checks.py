@@ -1,0 +1,99 @@
+"""Batch norm's argument checks. They all run before any launch or collective."""
+
+import torch
+from torch import Tensor
+
+from .._checks import LARGEST, check_eps, check_input, check_number, check_tensor
+from .steps import ACTIVATIONS, Options
+
+_PER_CHANNEL = "a value for each of the input's channels (dimension 1)"
+
+
+def check_settings(eps: float, momentum: float | None, training: bool) -> None:
+    check_eps(eps, allow_zero=not training)
+    if momentum is not None:
+        check_number("momentum", momentum, 0.0, 1.0, "a number from 0 to 1, or None")
+
+
+def check_activation(activation: str | None, negative_slope: float) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(
+            f"activation must be None, 'relu', 'leaky_relu' or 'silu'; got {activation!r}"
+        )
+    check_number("negative_slope", negative_slope, -LARGEST, LARGEST, "a finite number")
+
+
+def check_arguments(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    running: tuple[Tensor | None, Tensor | None, Tensor | None],
+    options: Options,
+) -> None:
+    check_input(input, 2, "(N, C, *)")
+    check_settings(options.eps, options.momentum, options.training)
+    check_activation(options.activation, options.negative_slope)
+
+    shape, dtype, device = input.shape, input.dtype, input.device
+    channels, dtypes = (shape[1],), (dtype, torch.float32)
+    if shape[1] == 0:
+        raise ValueError(f"input has no channels: its shape is {tuple(shape)}")
+    if weight is not None:
+        check_tensor("weight", weight, channels, dtypes, device, _PER_CHANNEL)
+    if bias is not None:
+        check_tensor("bias", bias, channels, dtypes, device, _PER_CHANNEL)
+    if residual is not None:
+        check_tensor("residual", residual, shape, (dtype,), device, "the input's shape")
+
+    mean, var, batches = running
+    if mean is not None and var is not None:
+        check_tensor("running_mean", mean, channels, dtypes, device, _PER_CHANNEL)
+        check_tensor("running_var", var, channels, dtypes, device, _PER_CHANNEL)
+        if mean.requires_grad or var.requires_grad:
+            raise ValueError("running_mean and running_var must not require a gradient")
+        if options.training and options.momentum is None and batches is None:
+            raise ValueError("momentum=None is a cumulative average: it needs num_batches_tracked")
+    elif mean is not None or var is not None:
+        raise ValueError("running_mean and running_var must both be tensors or both be None")
+    elif not options.training:
+        raise ValueError("running_mean and running_var are needed when training=False")
+    if batches is not None and not (
+        isinstance(batches, Tensor)
+        and batches.dtype == torch.int64
+        and batches.numel() == 1
+        and batches.device == device
+    ):
+        raise ValueError(
+            f"num_batches_tracked must be an int64 tensor of one element on the input's device "
+            f"({device}); got {batches!r}"
+        )
+    if options.inplace:
+        _check_inplace(input, residual, options)
+
+
+def _check_inplace(input: Tensor, residual: Tensor | None, options: Options) -> None:
+    if residual is not None:
+        raise ValueError("inplace=True allows no residual: backward could not take it off again")
+    if options.activation not in (None, "leaky_relu"):
+        raise ValueError(
+            f"inplace=True cannot invert activation={options.activation!r}: use 'leaky_relu', "
+            "no activation, or inplace=False"
+        )
+    if options.activation is not None and options.negative_slope <= 0:
+        raise ValueError(
+            f"inplace=True cannot invert 'leaky_relu' with negative_slope="
+            f"{options.negative_slope}: it must be positive"
+        )
+    if torch.compiler.is_dynamo_compiling():
+        return  # The tracer's own copy_ reports the cases below, before anything runs.
+    base = input if input._base is None else input._base
+    if options.for_backward and base.requires_grad and base.is_leaf:
+        raise ValueError(
+            "inplace=True cannot overwrite input: it is a leaf that requires a gradient, or a "
+            "view of one"
+        )
+    if input.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("inplace=True cannot overwrite input: it was made in inference mode")
+    if any(size > 1 and not step for size, step in zip(input.shape, input.stride(), strict=True)):
+        raise ValueError("inplace=True cannot overwrite input: it is expanded, with a stride of 0")

@@ -1,0 +1,186 @@
+"""The batch-norm layer."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import assume_constant_result, is_dynamo_compiling
+
+from .. import _distributed
+from .._tracing import needs_torch_ops
+from .checks import check_settings
+from .functional import batch_norm
+from .steps import Options
+
+
+class SyncBatchNorm(nn.BatchNorm2d):
+    """Batch norm over the samples of all ranks, for (N, C, *) input of 2 or more dimensions.
+
+    The arguments are those of `nn.SyncBatchNorm`, and:
+
+    Args:
+        process_group: None is the default group, or a local batch norm if there is none or it
+            has one rank. A group that is passed is always all-reduced over.
+        bias: False keeps the weight and drops the bias.
+        inplace: Writes the output over the input, and rebuilds from it what backward needs.
+        skip_nonfinite: Leaves a channel's running statistics alone when a batch would make
+            them infinite or NaN.
+    """
+
+    __module__ = "syncnorm"  # Pickles name the public path.
+
+    # Defaults for layers that come from a pickle or a conversion.
+    inplace = False
+    skip_nonfinite = False
+    _name: str | None = None  # Its name in the model, for debug mode.
+    _origin: type[nn.Module] | None = None  # What it was before conversion.
+    _last_dims: int | None = None
+    _is_local = False
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        inplace: bool = False,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        if not hasattr(num_features, "__index__") or num_features < 1:
+            raise ValueError(f"num_features must be a positive integer; got {num_features!r}")
+        check_settings(eps, momentum, training=False)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
+        self.process_group = process_group
+        self.inplace = inplace
+        self.skip_nonfinite = skip_nonfinite
+
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        residual: Tensor | None = None,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+    ) -> Tensor:
+        """Returns `activation(norm(input) + residual)`.
+
+        `activation` is None, "relu", "leaky_relu" or "silu".
+        """
+        # The dictionaries are much quicker than Module.__getattr__. Pruning, parametrisations
+        # and FSDP1 take entries out of them.
+        parameters, buffers, training = self._parameters, self._buffers, self.training
+        weight = parameters["weight"] if "weight" in parameters else self.weight
+        bias = parameters["bias"] if "bias" in parameters else self.bias
+        mean = var = batches = None
+        if self.track_running_stats or not training:
+            mean = buffers["running_mean"] if "running_mean" in buffers else self.running_mean
+            var = buffers["running_var"] if "running_var" in buffers else self.running_var
+            batches = buffers.get("num_batches_tracked") if training else None
+        if weight is None and mean is None:
+            self._check_channels(input)
+
+        options = Options(
+            training or (mean is None and var is None),
+            self.momentum,
+            self.eps,
+            activation,
+            negative_slope,
+            self.inplace,
+            self.skip_nonfinite,
+            torch.is_grad_enabled(),
+        )
+        synchronised = training and not self._is_local
+        group = _distributed.resolve(self.process_group) if synchronised else None
+        running = mean, var, batches
+        output = batch_norm(input, weight, bias, residual, running, options, group, self._name)
+        if self._origin is None and isinstance(output, Tensor):
+            if is_dynamo_compiling():
+                _note_dims(self, output.dim())
+            else:
+                self.__dict__["_last_dims"] = output.dim()
+        return output
+
+    def _check_channels(self, input: Tensor) -> None:
+        """For a layer with no tensor of its own that the input could be checked against."""
+        if needs_torch_ops(input) or not isinstance(input, Tensor) or input.dim() < 2:
+            return
+        if input.shape[1] != self.num_features:
+            raise ValueError(
+                f"input has {input.shape[1]} channels, but num_features is {self.num_features}"
+            )
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        flags = [f", {flag}=True" for flag in ("inplace", "skip_nonfinite") if getattr(self, flag)]
+        return super().extra_repr() + "".join(flags)
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: nn.Module, process_group: Any = None, *, skip_nonfinite: bool = False
+    ) -> nn.Module:
+        """The same as `syncnorm.convert_sync_batchnorm`."""
+        from .._convert import convert_sync_batchnorm
+
+        return convert_sync_batchnorm(module, process_group, skip_nonfinite=skip_nonfinite)
+
+    def _lasting_state(self) -> dict[str, Any]:
+        state = nn.Module.__getstate__(self)
+        state.pop("_is_local", None)
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._lasting_state() | {"process_group": _distributed.picklable(self.process_group)}
+
+    def __copy__(self) -> "SyncBatchNorm":
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self._lasting_state())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        memo[id(self.process_group)] = self.process_group  # The copy shares the group.
+        twin.__setstate__(copy.deepcopy(self._lasting_state(), memo))
+        return twin
+
+
+@assume_constant_result
+def _note_dims(layer: SyncBatchNorm, dims: int) -> None:
+    """Runs while torch.compile traces: in a checkpointed region it allows no side effects."""
+    layer.__dict__["_last_dims"] = dims
+
+
+@contextmanager
+def local(module: nn.Module) -> Iterator[None]:
+    """Inside, the module's layers use this rank's batch alone and start no collective.
+
+    For a pass in training mode that not every rank makes.
+    """
+    layers = [m for m in module.modules() if isinstance(m, SyncBatchNorm) and not m._is_local]
+    for layer in layers:
+        layer._is_local = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer._is_local

@@ -1,0 +1,78 @@
+"""Argument checks that both operations share."""
+
+from numbers import Real
+from typing import NoReturn
+
+import torch
+from torch import Tensor, float32
+
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def accumulator(*dtypes: torch.dtype) -> torch.dtype:
+    """The type in which tensors of these types are computed."""
+    return torch.float64 if torch.float64 in dtypes else float32
+
+
+def _refuse_non_tensor(name: str, value: object) -> NoReturn:
+    raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def check_input(input: Tensor, min_dims: int, form: str) -> None:
+    if not isinstance(input, Tensor):
+        _refuse_non_tensor("input", input)
+    if input.dtype not in FLOAT_TYPES:
+        raise TypeError(
+            f"input has dtype {input.dtype}; expected float16, bfloat16, float32 or float64"
+        )
+    if input.layout is not torch.strided or input.is_nested:
+        raise TypeError("input must be a dense tensor, not a sparse or nested one")
+    if not (input.is_cuda or input.is_cpu or input.is_meta):
+        raise ValueError(f"input is on device {input.device}; syncnorm runs on CUDA and CPU")
+    if input.dim() < min_dims:
+        raise ValueError(
+            f"input must have shape {form}, with at least {min_dims} dimension(s); "
+            f"got {input.dim()}D input of shape {tuple(input.shape)}"
+        )
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int, ...],
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    reason: str,
+) -> None:
+    """Checks a tensor that goes with the input. `reason` says where `shape` comes from."""
+    if not isinstance(tensor, Tensor):
+        _refuse_non_tensor(name, tensor)
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}; expected {tuple(shape)}, {reason}"
+        )
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}; with input of dtype {dtypes[0]} it must be {allowed}"
+        )
+    if tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device}, but input is on {device}")
+
+
+def check_number(name: str, value: float, low: float, high: float, expected: str) -> None:
+    """Checks that low <= value <= high, which no NaN is."""
+    if not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} must be {expected}, not {type(value).__name__}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be {expected}; got {value}")
+
+
+LARGEST = 1e308
+
+
+def check_eps(eps: float, allow_zero: bool) -> None:
+    if allow_zero:
+        check_number("eps", eps, 0.0, LARGEST, "a finite number that is not negative")
+    else:
+        check_number("eps", eps, 1e-308, LARGEST, "a finite positive number")

@@ -1,0 +1,1 @@
+"""The fused layer norm: module, functional, autograd, and the steps under it."""

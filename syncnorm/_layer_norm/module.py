@@ -1,0 +1,130 @@
+"""The fused layer-norm layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._tracing import needs_torch_ops
+from .functional import check_settings, dropout_residual_layer_norm
+
+
+class FusedDropoutResidualLayerNorm(nn.Module):
+    """`layer_norm(z)` for `z = residual + dropout(input + input_bias)`, in one kernel.
+
+    The arguments are those of `nn.LayerNorm`, and:
+
+    Args:
+        p: The probability of dropping an element.
+        input_bias: Adds a parameter to the input: the bias of the linear layer before this one.
+        mode: "upscale_in_train" divides by 1 - p in training, as torch does.
+            "downscale_in_infer" multiplies by 1 - p in eval.
+        prenorm: Returns (output, z), so that z can go on as the residual stream.
+        residual_in_fp32: Makes z float32. Otherwise it has the residual's type.
+        rms: RMSNorm: takes no mean off.
+    """
+
+    __module__ = "syncnorm"  # Pickles name the public path.
+
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
+    input_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        p: float = 0.0,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        input_bias: bool = False,
+        mode: str = "upscale_in_train",
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
+        rms: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_settings(p, eps, mode)
+        is_shape = isinstance(normalized_shape, Sequence)
+        shape: tuple[Any, ...] = tuple(normalized_shape) if is_shape else (normalized_shape,)  # type: ignore[arg-type]
+        if not shape or not all(hasattr(size, "__index__") and size > 0 for size in shape):
+            raise ValueError(
+                f"normalized_shape must be one or more positive integers; got {normalized_shape!r}"
+            )
+        self.normalized_shape = shape
+        self.p = p
+        self.eps = eps
+        self.elementwise_affine = elementwise_affine
+        self.mode = mode
+        self.prenorm = prenorm
+        self.residual_in_fp32 = residual_in_fp32
+        self.rms = rms
+        present = elementwise_affine, elementwise_affine and bias, input_bias
+        for name, exists in zip(("weight", "bias", "input_bias"), present, strict=True):
+            values = torch.empty(shape, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(values) if exists else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for parameter, value in ((self.weight, 1.0), (self.bias, 0.0), (self.input_bias, 0.0)):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        # The dictionary is much quicker than Module.__getattr__, but tools take entries out of it.
+        parameters = self._parameters
+        weight: Tensor | None = parameters["weight"] if "weight" in parameters else self.weight
+        bias: Tensor | None = parameters["bias"] if "bias" in parameters else self.bias
+        shift: Tensor | None = (
+            parameters["input_bias"] if "input_bias" in parameters else self.input_bias
+        )
+        shape = self.normalized_shape
+        dims = len(shape)
+        if isinstance(input, Tensor) and not needs_torch_ops(input):
+            if input.shape[-dims:] != shape:
+                raise ValueError(
+                    f"input has shape {tuple(input.shape)}, which does not end in "
+                    f"normalized_shape {shape}"
+                )
+            if dims > 1 and isinstance(residual, Tensor) and residual.shape != input.shape:
+                raise ValueError(
+                    f"residual has shape {tuple(residual.shape)}; expected {tuple(input.shape)}, "
+                    "the input's shape"
+                )
+        if dims > 1:
+            input = torch.flatten(input, -dims)
+            residual, weight, bias, shift = (
+                None if t is None else torch.flatten(t, -dims)
+                for t in (residual, weight, bias, shift)
+            )
+        result = dropout_residual_layer_norm(
+            input,
+            residual,
+            weight,
+            bias,
+            input_bias=shift,
+            p=self.p,
+            eps=self.eps,
+            training=self.training,
+            mode=self.mode,
+            prenorm=self.prenorm,
+            residual_in_fp32=self.residual_in_fp32,
+            rms=self.rms,
+        )
+        if dims == 1:
+            return result
+        if self.prenorm:
+            return tuple(tensor.unflatten(-1, shape) for tensor in result)
+        return result.unflatten(-1, shape)
+
+    def extra_repr(self) -> str:
+        flags = [f", {n}=True" for n in ("prenorm", "residual_in_fp32", "rms") if getattr(self, n)]
+        return (
+            f"{self.normalized_shape}, p={self.p}, eps={self.eps}, mode={self.mode!r}, "
+            f"elementwise_affine={self.elementwise_affine}, "
+            f"input_bias={self.input_bias is not None}{''.join(flags)}"
+        )

@@ -1,0 +1,58 @@
+"""The two steps of the fused layer norm: what a backend must do."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# Of the input, residual, weight, bias and input-bias gradients; None for one that is not needed.
+GradientTypes = tuple[torch.dtype | None, ...]
+
+
+class Options(NamedTuple):
+    """Decided once and shared by forward and backward. There is dropout if there is a seed."""
+
+    p: float
+    scale: float  # Of the elements that are kept.
+    eps: float
+    rms: bool
+    z_dtype: torch.dtype
+    wants_z: bool
+    wants_mask: bool
+    wants_stats: bool
+
+
+def drop_threshold(p: float) -> int:
+    """An element is dropped if its 16 random bits are below this."""
+    return round(p * 65536)
+
+
+class Steps(Protocol):
+    """Arguments are trusted: they are checked and contiguous."""
+
+    def forward(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        input_bias: Tensor | None,
+        seed: Tensor | None,
+        options: Options,
+        /,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """Returns the output and, if wanted, z, the keep mask, and [mean, rstd][row]."""
+
+    def backward(
+        self,
+        grad_output: Tensor,
+        grad_z: Tensor | None,
+        z: Tensor,
+        weight: Tensor | None,
+        stats: Tensor,
+        seed: Tensor | None,
+        options: Options,
+        types: GradientTypes,
+        /,
+    ) -> list[Tensor | None]:
+        """Returns the five gradients, in the order of `types`."""

@@ -1,0 +1,43 @@
+"""Every private torch call that saves host time, each with a public fallback."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+
+def _private(path: str, fallback: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return fallback
+
+
+def _empty_strided_cuda(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+empty_cuda = _private("_C._dynamo.guards._empty_strided_cuda", _empty_strided_cuda)
+current_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _private(
+    "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+is_jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
+# These two have no public form. Without them, torch's own errors take the place of ours.
+count_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 0)
+under_functorch = _private("_C._are_functorch_transforms_active", lambda: False)
+
+_graph_task = _private("_C._current_graph_task_id", lambda: 0 if ModuleTracker().is_bw else -1)
+
+
+def in_backward() -> bool:
+    """Whether this thread is inside a backward pass, as when checkpointing runs a forward again."""
+    return _graph_task() != -1
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper, which only serves functorch."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)

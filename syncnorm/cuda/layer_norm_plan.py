@@ -1,0 +1,60 @@
+"""How a layer norm's rows are shared out over threads: a pure rule on width and types."""
+
+from typing import NamedTuple
+
+_FORWARD_CHUNKS = (2, 3, 4, 1)  # Vectors per thread, best first: loads in flight against threads.
+_FORWARD_BLOCK = 128
+_BACKWARD_COLUMNS = 16  # Columns per thread to aim for: each needs registers for its sums.
+_BACKWARD_BLOCK = 256
+_SM_THREADS = 512  # Backward: leaves each thread 128 registers,
+_DATA_REGISTERS = 100  # of which this many can hold the row and the sums.
+_FULL_ENOUGH = 0.9
+
+
+class Plan(NamedTuple):
+    """`row_threads` threads hold `chunks` vectors each: a whole row, unless `looped`."""
+
+    row_threads: int
+    chunks: int
+    block_rows: int
+    looped: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.row_threads * self.block_rows
+
+    @property
+    def backward_blocks_per_sm(self) -> int:
+        return _SM_THREADS // self.threads
+
+
+def _fit(vectors: int, chunks: int, block: int) -> Plan:
+    """A row's threads are a power of two within a warp, or whole warps."""
+    needed = -(-vectors // chunks)
+    row_threads = 1 << (needed - 1).bit_length() if needed <= 32 else -(-needed // 32) * 32
+    return Plan(row_threads, chunks, max(1, block // row_threads))
+
+
+def forward_plan(vectors: int) -> Plan:
+    """For rows of this many vectors."""
+    plans = [_fit(vectors, chunks, _FORWARD_BLOCK) for chunks in _FORWARD_CHUNKS]
+    plans = [p for p in plans if p.threads <= 512] or [p for p in plans if p.threads <= 1024]
+    if not plans:
+        return Plan(512, 2, 1, looped=True)
+    return max(plans, key=lambda p: min(_FULL_ENOUGH, vectors / (p.row_threads * p.chunks)))
+
+
+def backward_plan(vectors: int, lanes: int, bytes_per_column: int) -> Plan:
+    """`bytes_per_column` is what a thread keeps in registers for each of its columns."""
+    most = min(8, 4 * _DATA_REGISTERS // (bytes_per_column * lanes))
+    choices = sorted(range(1, most + 1), key=lambda n: (abs(n * lanes - _BACKWARD_COLUMNS), -n))
+    plans = [_fit(vectors, chunks, _BACKWARD_BLOCK) for chunks in choices]
+    plans = [p for p in plans if p.threads <= _SM_THREADS]
+    if not plans:
+        return Plan(_SM_THREADS, 2, 1, looped=True)
+
+    def busy(p: Plan) -> float:
+        resident = p.threads * p.backward_blocks_per_sm / _SM_THREADS
+        return min(_FULL_ENOUGH, resident * vectors / (p.row_threads * p.chunks))
+
+    return max(plans, key=busy)
