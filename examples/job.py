@@ -1,0 +1,29 @@
+"""Joins the job that torchrun started: NCCL where there is a GPU, gloo otherwise."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+@contextmanager
+def join(timeout: float = 120) -> Iterator[torch.device]:
+    """Yields this rank's device. Without torchrun, the job has this one rank."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device(
+            "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+        )
+        torch.cuda.set_device(device)
+    backend, limit = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=timeout)
+    if "RANK" in os.environ:
+        dist.init_process_group(backend, timeout=limit)
+    else:
+        dist.init_process_group(
+            backend, timeout=limit, store=dist.HashStore(), rank=0, world_size=1
+        )
+    yield device
+    dist.destroy_process_group()
