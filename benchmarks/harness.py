@@ -1,0 +1,204 @@
+"""What the benchmarks share: the job, the clocks, the checks and the report."""
+
+import argparse
+import gc
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules._functions import SyncBatchNorm as StockFunction
+
+Call = Callable[[], Any]
+
+# The largest relative error, in norm, that a result may have before it is timed.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
+
+
+class Stock(nn.SyncBatchNorm):
+    """torch's synchronising path, which the module itself skips when there is one rank."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        assert self.num_batches_tracked is not None
+        self.num_batches_tracked.add_(1)
+        state = self.weight, self.bias, self.running_mean, self.running_var, self.eps, self.momentum
+        return StockFunction.apply(input, *state, dist.group.WORLD, dist.get_world_size())
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--json", type=Path, help="write the results and versions here")
+    result.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    result.add_argument(
+        "--jobs", type=int, default=0, help="processes that compile the peers first"
+    )
+    result.add_argument("--compile-part", type=int, help=argparse.SUPPRESS)
+    return result
+
+
+def start(
+    options: argparse.Namespace, cases: Sequence[Any], compile_case: Callable[[Any], Any]
+) -> None:
+    """Joins the job. With --jobs, other processes fill torch.compile's cache before."""
+    if not torch.cuda.is_available():
+        sys.exit("the benchmarks need a GPU")
+    is_helper = options.compile_part is not None
+    if options.jobs and not is_helper and not options.no_compile and "RANK" not in os.environ:
+        # The helpers share the GPU, so their choices of configuration must not be kept.
+        variables = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        command = [sys.executable, *sys.argv, "--compile-part"]
+        helpers = [subprocess.Popen([*command, str(i)], env=variables) for i in range(options.jobs)]
+        if any([helper.wait() for helper in helpers]):
+            sys.exit("a process that compiled the peers has failed")
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    if "RANK" in os.environ:
+        dist.init_process_group("nccl")
+    else:
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    from torch._inductor import config
+
+    config.autotune_local_cache = False
+    if is_helper:
+        for case in cases[options.compile_part :: options.jobs]:
+            compile_case(case)
+        dist.destroy_process_group()
+        sys.exit(0)
+    ranks = dist.get_world_size()
+    note = "one rank: communication is excluded" if ranks == 1 else f"{ranks} ranks"
+    say(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {note}")
+
+
+def finish(options: argparse.Namespace, results: dict[str, Any]) -> None:
+    if options.json and dist.get_rank() == 0:
+        names = ("torch", "triton", "cupy")
+        setup = {
+            "gpu": torch.cuda.get_device_name(),
+            "ranks": dist.get_world_size(),
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version(),
+            "nccl": torch.cuda.nccl.version(),
+            **{d.name: d.version for d in metadata.distributions() if d.name.startswith(names)},
+        }
+        options.json.write_text(json.dumps({"setup": setup, **results}, indent=1))
+    gc.collect()  # A graph that holds a collective must go before its group.
+    dist.destroy_process_group()
+
+
+def say(line: str = "") -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def row(label: str, cells: Sequence[Any]) -> None:
+    texts = [f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells]
+    say(f"{label:40}" + "".join(f"{text:>15}" for text in texts))
+
+
+def check(
+    name: str, results: Sequence[Tensor], exact: Sequence[Tensor], dtype: torch.dtype
+) -> None:
+    for index, (result, wanted) in enumerate(zip(results, exact, strict=True)):
+        error = float(((result - wanted).norm() / wanted.norm()).detach())
+        if not error <= _TOLERANCES[dtype]:
+            raise ArithmeticError(f"{name}: result {index} is off by {error:.1e}")
+
+
+def copies(tensor_bytes: int) -> int:
+    """How many sets of inputs to rotate, so that none is still in L2 when its turn comes."""
+    l2 = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return min(32, max(2, -(-2 * l2 // tensor_bytes)))
+
+
+def gpu_time(calls: Sequence[Call], replays: int = 9) -> float:
+    """Microseconds per call: the median over replays of a CUDA graph of all of them."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for call in [*calls[:2], *calls[:1]]:
+            call()
+        stream.synchronize()
+        graph.capture_begin(capture_error_mode="thread_local")
+        for call in calls:
+            call()
+        graph.capture_end()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        graph.replay()
+        for event in events:
+            graph.replay()
+            event.record()
+    stream.synchronize()
+    times = [before.elapsed_time(after) for before, after in zip(events, events[1:], strict=False)]
+    graph.reset()
+    torch.cuda.empty_cache()
+    return 1000 * statistics.median(times) / len(calls)
+
+
+def wall_times(calls: Mapping[str, Call], rounds: int = 40) -> dict[str, float]:
+    """Median microseconds per call. The calls are interleaved, since host timings drift."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(3 + rounds):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            begin = time.perf_counter()
+            call()
+            torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - begin)
+    return {name: 1e6 * statistics.median(values[3:]) for name, values in times.items()}
+
+
+def bandwidth() -> float:
+    """Bytes per microsecond that an elementwise kernel reads and writes on a 1 GiB tensor."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    result = 2 * source.nbytes / gpu_time([lambda: torch.neg(source, out=target)] * 2)
+    say(f"bandwidth: {result / 1e6:.2f} TB/s")
+    return result
+
+
+def summarise(label: str, ratios: Sequence[float]) -> None:
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        say(
+            f"{label}: {mean:.2f}x by geometric mean, from {min(ratios):.2f}x to {max(ratios):.2f}x"
+        )
+
+
+def in_fresh_process(arguments: Sequence[str], runs: int) -> list[float]:
+    """Runs this script again, alone, on a kernel cache that starts empty. It prints one number."""
+    with tempfile.TemporaryDirectory() as cache:
+        variables = {k: v for k, v in os.environ.items() if k != "RANK"} | {
+            "SYNCNORM_CACHE_DIR": cache
+        }
+        command = [sys.executable, sys.argv[0], *arguments]
+        outputs = [subprocess.check_output(command, env=variables, text=True) for _ in range(runs)]
+    return [float(output.split()[-1]) for output in outputs]
+
+
+def draw(
+    path: Path, labels: Sequence[str], series: Mapping[str, Sequence[float]], title: str, unit: str
+) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    axes = figure.subplots()
+    width = 0.8 / len(series)
+    colours = {"stock": "C3", "local": "0.65", "syncnorm": "C0"}
+    for index, (name, values) in enumerate(series.items()):
+        places = [place + width * (index - (len(series) - 1) / 2) for place in range(len(labels))]
+        bars = axes.bar(places, values, width, label=name, color=colours.get(name, "C9"))
+        axes.bar_label(bars, fmt="%.1f", fontsize=8)
+    axes.set_xticks(range(len(labels)), labels, fontsize=9)
+    axes.set(title=title, ylabel=unit)
+    axes.margins(y=0.1)
+    axes.legend()
+    figure.savefig(path, dpi=100)
