@@ -85,8 +85,9 @@ def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
                 "batch-norm layer for more than 5D"
             )
         raise ValueError(
-            f"{_describe(name, layer)} has had no input, so it is not known whether it stands for "
-            "a BatchNorm1d, 2d or 3d: run one forward pass (eval mode will do) before reverting"
+            f"{_describe(name, layer)} has had no input outside torch.compile, so it is not known "
+            "whether it stands for a BatchNorm1d, 2d or 3d: run one eager forward pass (eval mode "
+            "will do) before reverting"
         )
 
     module = _replace_layers(module, revert)

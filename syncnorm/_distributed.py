@@ -23,7 +23,9 @@ _nccl_calls: "WeakKeyDictionary[Group, tuple[Callable[..., Any], Any] | None]" =
 def resolve(process_group: Any) -> "Group | None":
     """The group to all-reduce over, or None for a local batch norm."""
     if process_group is None:
-        world = dist.group.WORLD if _AVAILABLE else None
+        if not (_AVAILABLE and dist.is_initialized()):
+            return None
+        world = dist.group.WORLD
         return world if world is not None and world.size() > 1 else None
     if isinstance(process_group, dist.ProcessGroup):
         return process_group

@@ -2,16 +2,22 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import assume_constant_result, is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 
 from ._torch_private import count_dispatch_modes, is_jit_tracing, under_functorch
 
 
+@assume_constant_result
+def _is_really_exporting() -> bool:
+    """Called for real, not traced: Dynamo in torch 2.11 takes is_exporting() to be always true."""
+    return is_exporting()
+
+
 def needs_torch_ops(input: object) -> bool:
     """Export, jit.trace, fx and torch.func get torch's own ops, which need no syncnorm to run."""
     if is_dynamo_compiling():
-        return is_exporting()
+        return _is_really_exporting()
     return is_exporting() or is_jit_tracing() or isinstance(input, Proxy) or under_functorch()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import assume_constant_result, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .. import _distributed
 from .._tracing import needs_torch_ops
@@ -103,12 +103,12 @@ class SyncBatchNorm(nn.BatchNorm2d):
         synchronised = training and not self._is_local
         group = _distributed.resolve(self.process_group) if synchronised else None
         running = mean, var, batches
-        output = batch_norm(input, weight, bias, residual, running, options, group, self._name)
-        if self._origin is None and isinstance(output, Tensor):
-            if is_dynamo_compiling():
-                _note_dims(self, output.dim())
-            else:
-                self.__dict__["_last_dims"] = output.dim()
+        # Read only in debug mode, or torch.compile would make a graph for each name.
+        name = None if _distributed.watcher is None else self._name
+        output = batch_norm(input, weight, bias, residual, running, options, group, name)
+        # Not under torch.compile, which allows no side effect in a checkpointed region.
+        if self._origin is None and not is_dynamo_compiling() and isinstance(output, Tensor):
+            self.__dict__["_last_dims"] = output.dim()
         return output
 
     def _check_channels(self, input: Tensor) -> None:
@@ -162,12 +162,6 @@ class SyncBatchNorm(nn.BatchNorm2d):
         memo[id(self.process_group)] = self.process_group  # The copy shares the group.
         twin.__setstate__(copy.deepcopy(self._lasting_state(), memo))
         return twin
-
-
-@assume_constant_result
-def _note_dims(layer: SyncBatchNorm, dims: int) -> None:
-    """Runs while torch.compile traces: in a checkpointed region it allows no side effects."""
-    layer.__dict__["_last_dims"] = dims
 
 
 @contextmanager

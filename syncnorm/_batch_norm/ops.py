@@ -5,6 +5,7 @@ would reorder hidden ones differently on ranks with different shapes. An op cann
 or one of its inputs, so an empty tensor stands for a result that is absent.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,15 +39,32 @@ def _has_mask(residual: Tensor | None, activation: str | None, for_backward: boo
     return residual is not None and activation in PIECEWISE and for_backward
 
 
-@custom_op("syncnorm::local_stats", mutates_args=("num_batches_tracked",))
-def local_stats(input: Tensor, num_batches_tracked: Tensor | None) -> Tensor:
+def _pure_and_updating(
+    name: str, run: Callable[..., Any], fake: Callable[..., Any], updates: tuple[str, ...]
+) -> tuple[Any, Any]:
+    """Inductor in torch 2.11 fails on an op whose mutable arguments are all None."""
+    pure = custom_op(f"syncnorm::{name}", run, mutates_args=())
+    updating = custom_op(f"syncnorm::{name}_updating", run, mutates_args=updates)
+    pure.register_fake(fake)
+    updating.register_fake(fake)
+    return pure, updating
+
+
+def _run_local_stats(input: Tensor, num_batches_tracked: Tensor | None) -> Tensor:
     input = layout.dense(input)
     options = _options(True, 0.0, None, 0.0, False)
     steps = backend.select(input, None, None, None, None, False, options)
     return steps.local_stats(input, None if in_backward() else num_batches_tracked)
 
 
-local_stats.register_fake(lambda input, num_batches_tracked: _fake_sums(input))
+_local_stats, _local_stats_updating = _pure_and_updating(
+    "local_stats", _run_local_stats, lambda input, _: _fake_sums(input), ("num_batches_tracked",)
+)
+
+
+def local_stats(input: Tensor, num_batches_tracked: Tensor | None) -> Tensor:
+    op = _local_stats if num_batches_tracked is None else _local_stats_updating
+    return op(input, num_batches_tracked)
 
 
 def _run_affine(
@@ -93,10 +111,9 @@ def _fake_affine(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return output, _or_empty(stats, input), _or_empty(mask, input)
 
 
-_affine = custom_op("syncnorm::affine", _run_affine, mutates_args=("running_mean", "running_var"))
-_eval_affine = custom_op("syncnorm::eval_affine", _run_affine, mutates_args=())
-_affine.register_fake(_fake_affine)
-_eval_affine.register_fake(_fake_affine)
+_affine, _affine_updating = _pure_and_updating(
+    "affine", _run_affine, _fake_affine, ("running_mean", "running_var")
+)
 
 
 def affine(
@@ -109,7 +126,7 @@ def affine(
     options: Options,
     overwrite: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    op = _affine if options.training else _eval_affine
+    op = _affine_updating if options.training and running[0] is not None else _affine
     output, stats, mask = op(input, sums, weight, bias, residual, *running, *options[1:])
     has_mask = _has_mask(residual, options.activation, options.for_backward)
     return output, stats if sums is None else sums, mask if has_mask else None
