@@ -1,0 +1,53 @@
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Comparisons of whole models need convolutions that are exact to float32.
+torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned_memory(device):
+    """Fills the memory that the next allocations will get with NaN."""
+
+    def poison():
+        blocks = [torch.full((n,), torch.nan, device=device) for n in [2**22] * 8 + [2**14] * 64]
+        del blocks
+
+    return poison
+
+
+@pytest.fixture
+def one_rank_group(device):
+    """An explicit group of one, over which the all-reduce is really issued."""
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()

@@ -1,0 +1,39 @@
+"""Launch plans cover their tensor and respect the kernels' limits, for any shape and GPU."""
+
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from syncnorm.cuda import layer_norm_plan
+from syncnorm.cuda.batch_norm_plan import MAX_TILE_CHANNELS, THREADS, plan
+
+sizes = st.integers(1, 300) | st.integers(1, 200_000)
+lanes = st.sampled_from([2, 4, 8])
+
+
+@settings(max_examples=500)
+@given(st.just(0) | sizes, sizes, st.just(1) | sizes, lanes, st.integers(1, 200))
+def test_batch_norm_plan_covers_the_tensor(outer, channels, inner, lanes, multiprocessors):
+    assume(outer * inner < 2**31)
+    walk, tiles, splits, g = chosen = plan(outer, channels, inner, lanes, multiprocessors)
+    assert 1 <= g.width <= THREADS and g.tile_channels <= MAX_TILE_CHANNELS and 1 <= splits < 2**16
+    assert (tiles - 1) * g.tile_channels < g.folded_channels <= tiles * g.tile_channels
+    assert splits == 1 or (tiles < 4096 and chosen.partial_bytes)
+    if walk == "columns":
+        assert g.row_length % lanes == 0 and tiles * g.width * lanes >= g.row_length
+        per_step, needed = splits * (THREADS // g.width) * g.row_length, g.total
+    else:
+        per_step, needed = splits * g.width, g.channel_vectors
+        for index in (g.plane_vectors - 1, g.plane_vectors, needed, 2**31 - 1):
+            assert ((index * g.magic >> 32) + index) >> g.shift == index // g.plane_vectors
+    assert (g.steps - 1) * per_step < needed <= g.steps * per_step
+
+
+@given(sizes, lanes, st.integers(4, 16))
+def test_layer_norm_plans_hold_the_row(vectors, lanes, bytes_per_column):
+    for p in (
+        layer_norm_plan.forward_plan(vectors),
+        layer_norm_plan.backward_plan(vectors, lanes, bytes_per_column),
+    ):
+        assert p.looped or p.row_threads * p.chunks >= vectors
+        assert p.threads % 32 == 0 and p.threads <= 1024
+        assert p.row_threads % 32 == 0 or 32 % p.row_threads == 0

@@ -1,0 +1,57 @@
+"""What each rank of a test launch runs: worker.py MODULE RESULT_FOLDER CASE..."""
+
+import faulthandler
+import gc
+import importlib
+import os
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from job import join
+
+
+def run_case(case, job):
+    torch.manual_seed(0)
+    try:
+        case(job)
+        if job.device.type == "cuda":
+            torch.cuda.synchronize()
+    except pytest.skip.Exception as reason:
+        return f"skip: {reason}"
+    except (Exception, pytest.fail.Exception):
+        return traceback.format_exc()
+    return "ok"
+
+
+def main(path, folder, *names):
+    torch.backends.cudnn.allow_tf32 = False
+    sys.path.append(str(Path(path).parent))
+    module = importlib.import_module(Path(path).stem)
+    with join(timeout=150) as device:
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        store = dist.group.WORLD.get_group_store()
+        job = SimpleNamespace(rank=rank, ranks=ranks, device=device, folder=Path(folder))
+        Path(folder, "started").touch()
+        for name in names:
+            faulthandler.dump_traceback_later(240, exit=True)
+            report = run_case(getattr(module, name), job)
+            gc.collect()
+            Path(folder, f"{name}.{rank}").write_text(report)
+            # A rank that has failed may have left the others waiting in a collective.
+            store.set(f"{name}/{rank}", "")
+            patience = timedelta(seconds=150 if report == "ok" else 10)
+            try:
+                store.wait([f"{name}/{other}" for other in range(ranks)], patience)
+            except dist.DistError:
+                os._exit(1)
+            Path(folder, f"{name}.done").touch()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
