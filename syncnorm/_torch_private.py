@@ -20,6 +20,7 @@ def _empty_strided_cuda(shape: Sequence[int], strides: Sequence[int], dtype: tor
     return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
 
+# On the current device. It takes plain tuples only, not a torch.Size.
 empty_cuda = _private("_C._dynamo.guards._empty_strided_cuda", _empty_strided_cuda)
 current_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream = _private(

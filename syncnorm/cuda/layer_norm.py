@@ -54,7 +54,7 @@ def forward(
     options: Options,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     p, scale, eps, rms, z_dtype, wants_z, wants_mask, wants_stats = options
-    shape, strides, dtype, device = input.shape, input.stride(), input.dtype, input.get_device()
+    shape, strides, dtype, device = tuple(input.shape), input.stride(), input.dtype, input.get_device()
     width = shape[-1]
     rows = input.numel() // width
     output = empty_cuda(shape, strides, dtype)
@@ -115,7 +115,7 @@ def backward(
     options: Options,
     types: GradientTypes,
 ) -> list[Tensor | None]:
-    shape, strides, dtype, device = z.shape, z.stride(), grad_output.dtype, z.get_device()
+    shape, strides, dtype, device = tuple(z.shape), z.stride(), grad_output.dtype, z.get_device()
     width = shape[-1]
     rows = z.numel() // width
     parameter_types = types[2:]
