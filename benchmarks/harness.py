@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import json
 import os
 import statistics
@@ -137,7 +138,7 @@ def gpu_time(calls: Sequence[Call], replays: int = 9) -> float:
             graph.replay()
             event.record()
     stream.synchronize()
-    times = [before.elapsed_time(after) for before, after in zip(events, events[1:], strict=False)]
+    times = [before.elapsed_time(after) for before, after in itertools.pairwise(events)]
     graph.reset()
     torch.cuda.empty_cache()
     return 1000 * statistics.median(times) / len(calls)

@@ -1,4 +1,4 @@
-"""The fused layer norm, forward plus backward, beside eager torch, torch.compile and flash-attention.
+"""The fused layer norm, forward plus backward, beside eager and compiled torch and flash-attention.
 
 flash-attention is timed if `flash_attn.ops.triton.layer_norm` can be imported. It has no input
 bias, so only the column "+ input bias" has one.

@@ -44,5 +44,5 @@ def make_net(seed: int) -> nn.Module:
 
 
 def share_of_loss(logits: Tensor, labels: Tensor, size: int, ranks: int) -> Tensor:
-    """Scaled so that DDP's average over the ranks is the mean over the batch, however it is split."""
+    """Scaled so that DDP's average over the ranks is the mean over the batch, for any split."""
     return F.cross_entropy(logits, labels, reduction="sum") * ranks / size

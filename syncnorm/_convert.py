@@ -125,7 +125,8 @@ def _recast(layer: nn.Module, cls: type[_Layer]) -> _Layer:
     vars(new).update(state)
     for key, hook in new._load_state_dict_pre_hooks.items():
         if getattr(hook, "with_module", False):  # It holds a weak reference to the old layer.
-            new._load_state_dict_pre_hooks[key] = type(hook)(hook.hook, new)  # type: ignore[attr-defined,call-arg]
+            wrapper: Any = hook
+            new._load_state_dict_pre_hooks[key] = type(wrapper)(wrapper.hook, new)
     return new
 
 

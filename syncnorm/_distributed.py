@@ -76,7 +76,7 @@ def _nccl_call(group: Group, tensor: Tensor) -> tuple[Callable[..., Any], Any] |
     """
     if type(group) is not dist.ProcessGroup or not hasattr(group, "_get_backend"):
         return None
-    backend = group._get_backend(tensor.device)
+    backend: Any = group._get_backend(tensor.device)
     if type(backend) is not getattr(dist, "ProcessGroupNCCL", None):
         return None
     options = dist.AllreduceOptions()

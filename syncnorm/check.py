@@ -32,7 +32,7 @@ _COMPILER = (
 _NETWORK = (
     "Check that every rank was started and that the nodes reach each other: set "
     "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME to the interface that they share, and run again with "
-    "NCCL_DEBUG=INFO. Each rank needs a GPU of its own, unless it starts through launch/share_gpu.sh."
+    "NCCL_DEBUG=INFO. Each rank needs a GPU of its own, or the recipe of launch/share_gpu.sh."
 )
 
 

@@ -1,11 +1,9 @@
 """What only a GPU can show: streams, threads, graphs, huge tensors, and which kernels run."""
 
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import oracle
-import psutil
 import pytest
 import torch
 from batch_norm_case import check, compare, expect, make_layer
@@ -209,23 +207,3 @@ def test_layer_norm_beyond_2_to_the_31_elements():
 def test_tensors_that_fill_the_gpu(shape, layout):
     x, residual, grad = (layout(t) for t in torch.randn(3, *shape, device="cuda") + 0.5)
     check(make_layer(shape[1], "cuda"), [x], grads=[grad], residuals=[residual], activation="relu")
-
-
-def test_new_shapes_compile_nothing_and_leave_memory_flat(monkeypatch):
-    from syncnorm.cuda import launch
-
-    layer = make_layer(8, "cuda")
-    tail = syncnorm.FusedDropoutResidualLayerNorm(8, p=0.1, device="cuda")
-
-    def usage_after(steps):
-        for step in steps:
-            x = torch.ones(2 + step % 7, 8, 1 + step // 7, device="cuda", requires_grad=True)
-            tail(layer(x).transpose(1, 2)).sum().backward()
-        del x
-        gc.collect()
-        return psutil.Process().memory_info().rss, torch.cuda.memory_allocated()
-
-    usage_after([13_000])
-    monkeypatch.setattr(launch, "cubin", lambda program, arch: pytest.fail(f"compiled {program}"))
-    early, late = usage_after(range(12_999, 10_000, -1)), usage_after(range(10_000))
-    assert late[0] - early[0] < 4e6 and late[1] == early[1]

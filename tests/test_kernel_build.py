@@ -29,9 +29,8 @@ def assert_fields(name, fields):
         codes += code
         size = struct.calcsize(code)
         lines.append(f"static_assert(sizeof((({name}*)0)->{member}) == {size});")
-        lines.append(
-            f"static_assert(__INTADDR__(&(({name}*)0)->{member}) == {struct.calcsize(codes) - size});"
-        )
+        offset = struct.calcsize(codes) - size
+        lines.append(f"static_assert(__INTADDR__(&(({name}*)0)->{member}) == {offset});")
     return "\n".join(lines)
 
 

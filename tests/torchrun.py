@@ -23,6 +23,7 @@ ROOT = TESTS.parent
 def environment(device, **extra):
     paths = [ROOT, TESTS, ROOT / "examples", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     variables = {"PYTHONPATH": os.pathsep.join(str(p) for p in paths if p), "OMP_NUM_THREADS": "1"}
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     if device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"} | variables | extra
@@ -79,23 +80,15 @@ class Process:
         return self.output
 
 
-def start(device, ranks, *arguments, **variables):
-    options = [
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-        "--nproc-per-node",
-        ranks,
-    ]
-    command = [sys.executable, "-m", "torch.distributed.run", *options]
-    return Process(
-        [*command, *worker_command(device, *arguments)], environment(device, **variables)
-    )
+def start(device, ranks, *arguments, cwd=ROOT, **variables):
+    address = "--master-addr", "127.0.0.1", "--master-port", free_port()
+    command = sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", ranks
+    worker = worker_command(device, *arguments)
+    return Process([*command, *worker], environment(device, **variables), cwd)
 
 
-def run(device, ranks, *arguments, **variables):
-    with start(device, ranks, *arguments, **variables) as job:
+def run(device, ranks, *arguments, **options):
+    with start(device, ranks, *arguments, **options) as job:
         return job.succeed()
 
 

@@ -25,7 +25,7 @@ class _Guards(NamedTuple):
     arguments: int
     children: tuple[tuple[_Path, tuple[str, ...], tuple[type, ...]], ...]  # Names and classes.
     absent: tuple[tuple[_Path, str], ...]
-    bypassed: tuple[tuple[_Path, type], ...]
+    bypassed: tuple[tuple[_Path, Any], ...]
 
 
 def _child(block: Any, path: _Path) -> Any:
@@ -170,7 +170,8 @@ def fuse_block(block: nn.Module) -> list[Place]:
             tuple((_split(p), type(block.get_submodule(p))) for p in sorted(rewriter.bypassed)),
         )
         python = traced.graph.python_code(root_module="self")
-        block.__class__ = _fused_class(type(block), _Code(python.src, python.globals), guards)
+        cls: Any = type(block)
+        block.__class__ = _fused_class(cls, _Code(python.src, python.globals), guards)
     return places
 
 

@@ -54,7 +54,12 @@ def forward(
     options: Options,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     p, scale, eps, rms, z_dtype, wants_z, wants_mask, wants_stats = options
-    shape, strides, dtype, device = tuple(input.shape), input.stride(), input.dtype, input.get_device()
+    shape, strides, dtype, device = (
+        tuple(input.shape),
+        input.stride(),
+        input.dtype,
+        input.get_device(),
+    )
     width = shape[-1]
     rows = input.numel() // width
     output = empty_cuda(shape, strides, dtype)

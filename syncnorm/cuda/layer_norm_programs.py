@@ -75,7 +75,8 @@ def forward_program(
     rows: Rows, bias: OptionalType, input_bias: OptionalType, return_mask: bool
 ) -> tuple[Program, Plan]:
     plan = forward_plan(rows.vectors)
-    macros = rows.macros(plan) | {
+    macros = rows.macros(plan)
+    macros |= {
         "BIAS_T": bias or rows.input,
         "INPUT_BIAS_T": input_bias or rows.input,
         "HAS_RESIDUAL": rows.residual is not None,
