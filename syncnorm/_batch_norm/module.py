@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -143,6 +143,12 @@ class SyncBatchNorm(nn.BatchNorm2d):
         from .._convert import convert_sync_batchnorm
 
         return convert_sync_batchnorm(module, process_group, skip_nonfinite=skip_nonfinite)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            "torch.jit.script cannot compile a SyncBatchNorm: script the model that "
+            "syncnorm.revert_sync_batchnorm returns, or use torch.export or torch.jit.trace"
+        )
 
     def _lasting_state(self) -> dict[str, Any]:
         state = nn.Module.__getstate__(self)

@@ -1,7 +1,7 @@
 """The fused layer-norm layer."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -120,6 +120,12 @@ class FusedDropoutResidualLayerNorm(nn.Module):
         if self.prenorm:
             return tuple(tensor.unflatten(-1, shape) for tensor in result)
         return result.unflatten(-1, shape)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            "torch.jit.script cannot compile a FusedDropoutResidualLayerNorm: use torch.export or "
+            "torch.jit.trace"
+        )
 
     def extra_repr(self) -> str:
         flags = [f", {n}=True" for n in ("prenorm", "residual_in_fp32", "rms") if getattr(self, n)]

@@ -1,0 +1,184 @@
+"""Cases for 2 ranks: Lightning, Accelerate, mmengine with mmcv, timm, Hugging Face, Mask R-CNN."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import assert_close, random
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from whole_batch import (
+    assert_same_state,
+    batches,
+    conv_net,
+    loss_of,
+    reference_backward,
+    train_beside,
+)
+
+import syncnorm
+
+STEPS = 3
+
+
+def need(name):
+    return pytest.importorskip(name, reason="needs the stacks extra")
+
+
+def trained_reference(job, reference):
+    optimizer = torch.optim.SGD(reference.parameters(), lr=0.05)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        reference_backward(reference, batches(job, step))
+        optimizer.step()
+    return reference
+
+
+def loader(job):
+    return torch.utils.data.DataLoader(
+        [batches(job, step)[job.rank] for step in range(STEPS)], batch_size=None
+    )
+
+
+def case_timm(job):
+    reference = need("timm").create_model("test_efficientnet", num_classes=2)
+    for name, parameter in reference.to(job.device, torch.float64).named_parameters():
+        if name.endswith("bias"):  # Some have no gradient, and would stay pure rounding error.
+            nn.init.normal_(parameter, std=0.1)
+    net = syncnorm.convert_sync_batchnorm(copy.deepcopy(reference))
+    train_beside(job, DistributedDataParallel(net), reference, steps=2)
+    assert_same_state(net, reference, 1e-6)
+
+
+def case_hugging_face_resnet(job):
+    transformers = need("transformers")
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
+    reference = transformers.ResNetForImageClassification(config).to(job.device, torch.float64)
+    net = syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(copy.deepcopy(reference)))
+    model = DistributedDataParallel(net)
+    train_beside(job, *(Logits(each) for each in (model, reference)))
+    assert_same_state(net, reference)
+
+
+class Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x).logits
+
+
+def case_mask_rcnn_on_images_of_different_sizes(job):
+    need("torchvision")
+    from torchvision.models.detection import MaskRCNN
+    from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+    backbone = resnet_fpn_backbone(
+        backbone_name="resnet18", weights=None, norm_layer=syncnorm.SyncBatchNorm,
+        trainable_layers=5,
+    )  # fmt: skip
+    few = {"rpn_post_nms_top_n_train": 16, "box_batch_size_per_image": 8}
+    net = MaskRCNN(backbone, 2, min_size=64, max_size=160, **few).to(job.device)
+    model = DistributedDataParallel(syncnorm.fuse_activations(net), broadcast_buffers=False)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.002)
+    size = [(64, 160), (96, 64)][job.rank]
+    image = random(3, *size, device=job.device, seed=job.rank, mean=job.rank)
+    target = {
+        "boxes": torch.tensor([[8.0, 8, 40, 40]], device=job.device),
+        "labels": torch.ones(1, dtype=torch.int64, device=job.device),
+        "masks": torch.ones(1, *size, dtype=torch.uint8, device=job.device),
+    }
+    first, inputs, losses = backbone.body.bn1, [], []
+    first.register_forward_pre_hook(lambda _, args: inputs.append(args[0].detach().cpu()))
+    for _ in range(4):
+        optimizer.zero_grad()
+        losses.append(sum(model([image], [target]).values()))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0]
+
+    everyones = [None] * job.ranks
+    dist.all_gather_object(everyones, inputs)
+    assert everyones[0][0].shape != everyones[1][0].shape
+    exact = nn.BatchNorm1d(64, dtype=torch.float64)
+    for parts in zip(*everyones, strict=True):
+        exact(torch.cat([part.flatten(2) for part in parts], 2).double())
+    assert_close(first.running_mean.cpu(), exact.running_mean)
+    assert_close(first.running_var.cpu(), exact.running_var)
+
+
+def case_mmengine_and_mmcv(job):
+    need("mmcv")
+    from mmcv.cnn import ConvModule
+    from mmengine.model import BaseModel, MMDistributedDataParallel
+    from mmengine.optim import build_optim_wrapper
+    from mmengine.registry import MODELS
+
+    MODELS.register_module("SyncNorm", module=syncnorm.SyncBatchNorm)
+
+    class Net(BaseModel):
+        def __init__(self, norm):
+            super().__init__()
+            torch.manual_seed(1)
+            self.body = nn.Sequential(
+                ConvModule(3, 8, 3, norm_cfg={"type": norm}), ConvModule(8, 2, 1, act_cfg=None)
+            )
+            self.to(job.device).double()
+
+        def forward(self, x, mode="tensor"):
+            return {"loss": loss_of(self.body(x))} if mode == "loss" else self.body(x)
+
+    net = Net("SyncNorm")
+    assert type(net.body[0].norm) is syncnorm.SyncBatchNorm
+    model = MMDistributedDataParallel(module=net)
+
+    optimizer = build_optim_wrapper(model, {"optimizer": {"type": "SGD", "lr": 0.05}})
+    for x in loader(job):
+        model.train_step({"x": x}, optimizer)
+    assert_same_state(net, trained_reference(job, Net("BN")))
+
+
+def case_accelerate(job):
+    accelerator = need("accelerate").Accelerator(cpu=job.device.type == "cpu")
+    net = syncnorm.convert_sync_batchnorm(conv_net(job.device))
+    model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.05))
+    assert isinstance(model, DistributedDataParallel)
+    for x in loader(job):
+        optimizer.zero_grad()
+        accelerator.backward(loss_of(model(x)))
+        optimizer.step()
+    assert_same_state(net, trained_reference(job, conv_net(job.device)))
+
+
+def case_lightning(job):
+    lightning = need("lightning")
+    from lightning.pytorch.strategies import DDPStrategy
+
+    from syncnorm.lightning import SyncNorm
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = conv_net("cpu")
+
+        def training_step(self, x):
+            assert type(self.net[1]) is syncnorm.SyncBatchNorm
+            return loss_of(self.net(x))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.05)
+
+    task = Task()
+    lightning.Trainer(
+        accelerator=job.device.type,
+        strategy=DDPStrategy(parallel_devices=[job.device] * job.ranks),
+        plugins=[SyncNorm(fuse=True)],
+        max_epochs=1,
+        use_distributed_sampler=False,
+        barebones=True,
+        default_root_dir=job.folder,
+    ).fit(task, loader(job))
+    assert type(task.net[1]) is nn.BatchNorm2d and type(task.net) is nn.Sequential
+    assert_same_state(task.net.to(job.device), trained_reference(job, conv_net(job.device)))
