@@ -4,6 +4,7 @@ import pytest
 import torch
 from batch_norm_case import check, make_layer
 from oracle import assert_close, channels_last, random
+from test_deployment import make as make_model
 from test_layer_norm import check as check_layer_norm
 from test_layer_norm import make as layer_norm_tensors
 from torch import nn
@@ -67,6 +68,13 @@ def test_like_blocks_share_one_graph(device):
         run(block, x)
     assert counter.frame_count == 1
     assert all(block[0].num_batches_tracked == 2 for block in blocks)
+
+
+def test_fused_residual_block_is_one_graph(device):
+    model, exact = make_model("fused", device)
+    x = random(4, 3, 6, 8, device=device)
+    compiled = torch.compile(model.train(), fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x), exact.train()(x.double()))
 
 
 @pytest.mark.parametrize("order", ["compile(checkpoint)", "checkpoint(compile)"])

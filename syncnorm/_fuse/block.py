@@ -7,7 +7,10 @@ hook is added or a child is replaced, the block's own forward runs.
 import copy
 import copyreg
 import functools
+import itertools
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,6 +22,7 @@ from .trace import UntraceableError, trace
 
 _Path = tuple[str, ...]
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_serials = itertools.count()
 
 
 class _Guards(NamedTuple):
@@ -78,9 +82,12 @@ class _Code:
         return isinstance(other, _Code) and (self.source, self.names) == (other.source, other.names)
 
     def function(self) -> Callable[..., Any]:
-        scope = {"__name__": __name__, **self.names}
-        exec(compile(self.source, "<fused forward>", "exec"), scope)
-        return scope["forward"]
+        # Dynamo finds a function's globals by importing the module that they name.
+        module = ModuleType(f"{__name__}_generated_{next(_serials)}")
+        vars(module).update(self.names)
+        exec(compile(self.source, "<fused forward>", "exec"), vars(module))
+        sys.modules[module.__name__] = module
+        return module.forward
 
 
 @functools.cache
