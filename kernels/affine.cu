@@ -58,15 +58,13 @@ struct Loaded {
   Elements input, residual;
 };
 
-constexpr int kDepth = kResidual ? 4 : 8;  // Loads in flight per tensor: bandwidth against registers.
-
 template <class Walk>
 DEVICE void affine(const Arguments& a) {
   const Walk walk(a.geometry);
   const Acc negative_slope = a.layer.negative_slope;
   Affine affines[Walk::kSlots];
 
-  traverse<kDepth, Order::kBackwards>(
+  traverse<kResidual ? 2 : 1, Order::kBackwards>(
       walk, all_aligned(a.input, a.residual, a.output),
       [&](const Position& at) {
         Loaded loaded = {at.load<Cache::kStream>(a.input)};

@@ -32,15 +32,13 @@ struct Loaded {
   Elements grad_output, saved;
 };
 
-constexpr int kDepth = 4;  // Loads in flight per tensor: bandwidth against registers.
-
 template <class Walk>
 DEVICE void backward_data(const Arguments& a) {
   const Walk walk(a.geometry);
   const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
   Coefficients coefficients[Walk::kSlots];
 
-  traverse<kDepth, Order::kBackwards>(
+  traverse<2, Order::kBackwards>(
       walk, all_aligned(a.grad_output, a.saved, a.grad_input),
       [&](const Position& at) {
         Loaded loaded = {at.load<Cache::kStream>(a.grad_output)};

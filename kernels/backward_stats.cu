@@ -22,8 +22,6 @@ struct Loaded {
   unsigned mask;
 };
 
-constexpr int kDepth = kResidual && !kPiecewise ? 2 : 4;  // Loads in flight per tensor.
-
 template <class Walk>
 DEVICE void backward_stats(const Arguments& a) {
   __shared__ Normaliser normalisers[kMaxTileChannels];
@@ -32,7 +30,7 @@ DEVICE void backward_stats(const Arguments& a) {
   Affine affines[Walk::kSlots];
   Pair<Acc> sums[Walk::kSlots] = {};
 
-  traverse<kDepth, Order::kForwards>(
+  traverse<kResidual && !kPiecewise ? 3 : 2, Order::kForwards>(
       walk, all_aligned(a.grad_output, a.saved, a.residual, a.grad_residual),
       [&](const Position& at) {
         constexpr Cache kGradient = kResidual ? Cache::kStream : Cache::kKeep;

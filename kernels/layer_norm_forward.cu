@@ -54,7 +54,8 @@ DEVICE void compute_z(const Arguments& a, int64 row, int segment, bool write, Ch
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     syncnorm_layer_norm_forward(const Arguments a) {
-  const int64 row = int64(blockIdx.x) * kBlockRows + threadIdx.x / kRowThreads;
+  // Last rows first: the kernel before left those in L2, and the one after starts with the first.
+  const int64 row = int64(gridDim.x - 1 - blockIdx.x) * kBlockRows + threadIdx.x / kRowThreads;
   const Acc share = a.problem.share;
   Chunk<Z> z[kChunks];
 

@@ -36,14 +36,12 @@ struct ShiftedSums {
   }
 };
 
-constexpr int kDepth = 8;  // Loads in flight per thread: bandwidth against registers.
-
 template <class Walk>
 DEVICE void local_stats(const Arguments& a) {
   const Walk walk(a.geometry);
   ShiftedSums shifted[Walk::kSlots];
 
-  traverse<kDepth, Order::kForwards>(
+  traverse<1, Order::kForwards>(
       walk, all_aligned(a.input),
       [&](const Position& at) { return at.load<Cache::kKeep>(a.input); },
       [&] {

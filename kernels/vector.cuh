@@ -123,8 +123,8 @@ struct Vector {
 };
 
 // The mask of the first `count` of N lanes, for any count.
-template <int N>
-DEVICE unsigned first_lanes(int64 count) {
+template <int N, class Count>
+DEVICE unsigned first_lanes(Count count) {
   return (1u << (count < 0 ? 0 : count > N ? N : int(count))) - 1;
 }
 

@@ -1,6 +1,6 @@
 // How the threads of a batch-norm kernel cover a dense (outer, channels, inner) tensor.
 //
-// blockIdx.x picks a tile of channels and blockIdx.y a share of its data. Under either walk a
+// blockIdx.x picks a tile of channels and blockIdx.y a share of its data. Under every walk a
 // lane of a thread stays on one channel throughout, so sums and coefficients live in registers.
 #pragma once
 #include "vector.cuh"
@@ -67,6 +67,7 @@ struct Position {
 // and a thread goes down one column of vectors. Each of its lanes may have another channel.
 struct Columns {
   static constexpr int kSlots = kLanes;
+  static constexpr int kLoads = 8;  // In flight per thread, within its share of the registers.
   static DEVICE int slot(int lane) { return lane; }
 
   const Geometry& g;
@@ -110,10 +111,12 @@ struct Columns {
   DEVICE int repeats() const { return rows * (g.width * kLanes / (g.tile_channels * run())); }
 };
 
-// For large planes: a team of `width` threads goes through the planes of one channel. A plane
-// that starts or ends inside a vector shares that vector with its neighbour, lane by lane.
+// For large planes: a team of `width` threads goes through the planes of one channel. Ragged
+// planes start or end inside a vector, and share it with their neighbour, lane by lane.
+template <bool kRagged>
 struct Planes {
   static constexpr int kSlots = 1;
+  static constexpr int kLoads = 4;
   static DEVICE int slot(int) { return 0; }
 
   const Geometry& g;
@@ -132,11 +135,15 @@ struct Planes {
   DEVICE Position at(int step, bool whole) const {
     const unsigned index = start + step * stride;
     const unsigned sample = (__umulhi(index, g.magic) + index) >> g.shift;  // / plane_vectors
-    const int64 along = int64(index - sample * g.plane_vectors) * kLanes;
+    const unsigned along = index - sample * g.plane_vectors;
     const int64 first = sample * g.row_length + channel * g.inner;
-    const int head = first & (kLanes - 1);
-    const int64 offset = first - head + along;
-    unsigned lanes = first_lanes<kLanes>(g.inner + head - along);
+    const int head = kRagged ? first & (kLanes - 1) : 0;
+    const int64 offset = first - head + int64(along) * kLanes;
+    if (!kRagged) return {offset, int64(uint64(offset) / kLanes), Elements::kAllLanes, whole};
+
+    // Only the last two vectors can lack lanes at their end; for those, 32 bits are enough.
+    const int left = unsigned(g.inner) + head - along * kLanes;
+    unsigned lanes = along + 2 < g.plane_vectors ? Elements::kAllLanes : first_lanes<kLanes>(left);
     if (along == 0) lanes &= ~0u << head;
     // A spare mask byte per plane keeps two planes from writing to the same one.
     const int64 plane = int64(sample) * g.channels + channel;
@@ -153,12 +160,13 @@ struct Planes {
 // A second pass goes backwards, to find the end of the first still in L2.
 enum class Order { kForwards, kBackwards };
 
-// Calls use(position, load(position)) for each of this thread's vectors, kDepth loads at a time.
-// prepare() runs once in every thread, while the first loads are in flight; settle() runs
-// after each batch.
-template <int kDepth, Order kOrder, class Walk, class Load, class Prepare, class Use, class Settle>
+// Calls use(position, load(position)) for each of this thread's vectors, in batches; load() reads
+// kTensors tensors. prepare() runs once in every thread, while the first loads are in flight;
+// settle() runs after each batch.
+template <int kTensors, Order kOrder, class Walk, class Load, class Prepare, class Use, class Settle>
 DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare, Use use,
                      Settle settle) {
+  constexpr int kDepth = Walk::kLoads / kTensors;
   int whole = aligned ? walk.steps : 0;
   while (whole > 0 && walk.at(whole - 1, true).offset + kLanes > walk.g.total) --whole;
 
@@ -203,9 +211,12 @@ DEVICE void share_by_channel(const Walk& walk, Value (&mine)[Walk::kSlots], Make
   walk.for_slots([&](int slot, int place) { mine[slot] = table[place]; });
 }
 
-// Both walks are compiled together, so that a new shape never needs the compiler.
-#define KERNEL_FOR_EACH_WALK(name)                                            \
-  extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)       \
-      syncnorm_##name##_columns(const Arguments a) { name<Columns>(a); }      \
-  extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)       \
-      syncnorm_##name##_planes(const Arguments a) { name<Planes>(a); }
+#define KERNEL(step, walk, Walk, blocks_per_sm)                         \
+  extern "C" __global__ void __launch_bounds__(kThreads, blocks_per_sm) \
+      syncnorm_##step##_##walk(const Arguments a) { step<Walk>(a); }
+
+// All walks are compiled together, so that a new shape never needs the compiler.
+#define KERNEL_FOR_EACH_WALK(step)                   \
+  KERNEL(step, columns, Columns, COLUMNS_BLOCKS)     \
+  KERNEL(step, planes, Planes<false>, PLANES_BLOCKS) \
+  KERNEL(step, ragged_planes, Planes<true>, PLANES_BLOCKS)

@@ -14,12 +14,10 @@ import syncnorm
 
 
 def inputs(dtype, device, seed=0):
-    """Small planes, ragged large planes, and channels-last with an odd C."""
-    shapes = [(6, 8, 7, 7), (3, 5, 19, 21), (4, 13, 9, 11)]
-    first, second, third = (
-        random(*s, dtype=dtype, device=device, seed=seed, mean=0.5) for s in shapes
-    )
-    return first, second, channels_last(third)
+    """Small planes, large ones, ragged large ones, and channels-last with an odd C."""
+    shapes = [(6, 8, 7, 7), (3, 3, 16, 24), (3, 5, 19, 21), (4, 13, 9, 11)]
+    *planar, last = (random(*s, dtype=dtype, device=device, seed=seed, mean=0.5) for s in shapes)
+    return *planar, channels_last(last)
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])

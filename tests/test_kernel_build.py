@@ -51,7 +51,8 @@ def test_batch_norm_compiles_for_both_layouts(kernel, dtype, features):
         assert_fields("Geometry", batch_norm_programs.GEOMETRY),
         arch=75 if dtype == torch.float16 else 90,
     )
-    assert all(f"syncnorm_{kernel}_{walk}".encode() in code for walk in ("columns", "planes"))
+    for walk in ("columns", "planes", "ragged_planes"):
+        assert f"syncnorm_{kernel}_{walk}".encode() in code
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,9 @@ def _launch(path, device, ranks):
                 results[name] = [file.read_text() if file.exists() else ending for file in files]
                 if not Path(folder, f"{name}.done").exists():
                     break
+            else:
+                if status != 0:  # The job did not end well after its last case.
+                    results[name].append(ending)
             if not Path(folder, "started").exists():
                 results |= dict.fromkeys(remaining, [ending] * ranks)
                 break

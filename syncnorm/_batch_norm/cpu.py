@@ -142,6 +142,7 @@ def affine(
     running: tuple[Tensor | None, Tensor | None, Tensor | None],
     options: Options,
     overwrite: bool,
+    clear_mask: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     mean, var, batches = running
     if sums is None:

@@ -96,7 +96,10 @@ def _run_affine(
         input, weight, bias, running_mean, running_var, residual is not None, options
     )
     running = running_mean, running_var, num_batches_tracked
-    output, stats, mask = steps.affine(input, sums, weight, bias, residual, running, options, False)
+    has_spare_bytes = input.stride(1) != 1  # An op's results must depend on its arguments alone.
+    output, stats, mask = steps.affine(
+        input, sums, weight, bias, residual, running, options, False, has_spare_bytes
+    )
     stats = stats if for_backward and not training else None
     return output, _or_empty(stats, input), _or_empty(mask, input)
 

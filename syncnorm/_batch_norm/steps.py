@@ -39,12 +39,14 @@ class Steps(Protocol):
         running: tuple[Tensor | None, Tensor | None, Tensor | None],
         options: Options,
         overwrite: bool,
+        clear_mask: bool = False,
         /,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Returns the output and two things for backward, and updates the running statistics.
 
         The two are the statistics (`sums`, or in eval a copy of the running mean and variance)
-        and, with a residual and a piecewise activation, the mask of where it was open.
+        and, with a residual and a piecewise activation, the mask of where it was open. A mask
+        can have spare bytes, which only `clear_mask` gives a value.
         """
 
     def backward_stats(

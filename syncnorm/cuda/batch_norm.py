@@ -80,6 +80,7 @@ class Launcher:
         running: tuple[Tensor | None, Tensor | None, Tensor | None],
         options: Options,
         overwrite: bool,
+        clear_mask: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         mean, var, batches = running
         _, momentum, eps, activation, slope, inplace, skip_nonfinite, for_backward = options
@@ -90,6 +91,8 @@ class Launcher:
                 stats = empty_cuda((2 * self.channels,), _UNIT, float64)
             if residual is not None and activation in PIECEWISE:
                 mask = empty_cuda((layout.mask_bytes(input),), _UNIT, torch.uint8)
+                if clear_mask:
+                    mask.zero_()
             if inplace:
                 alarm().poll()
                 lost_channel = alarm().address

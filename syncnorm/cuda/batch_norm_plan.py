@@ -1,10 +1,12 @@
 """How a batch norm's tensor is shared out over the GPU: a pure rule on shape and GPU size."""
 
+from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple
 
-THREADS = 512  # Few large blocks leave few partial sums for the last one to add up.
-BLOCKS_PER_SM = 1
+THREADS = 256
+COLUMNS_BLOCKS = 2  # Blocks per multiprocessor. Per-lane channels need twice the registers.
+PLANES_BLOCKS = 4
 MAX_TILE_CHANNELS = 256  # Shared memory for per-channel values.
 _MIN_TILE_VECTORS = 8  # A row of a tile fills a cache line; wider tiles mean more partial sums.
 _MAX_SMALL_PLANE = 256  # Up to here, a plane's ragged ends cost more than per-lane channels.
@@ -45,11 +47,19 @@ class Plan(NamedTuple):
 
 def plan(outer: int, channels: int, inner: int, lanes: int, multiprocessors: int) -> Plan:
     """For a dense [outer][channels][inner] tensor with `lanes` elements to a vector."""
-    blocks = multiprocessors * BLOCKS_PER_SM
     is_ragged = inner % (8 * lanes) != 0
     if inner < 4 * lanes or (inner <= _MAX_SMALL_PLANE and is_ragged):
-        return _columns(outer, channels, inner, lanes, blocks)
-    return _planes(outer, channels, inner, lanes, blocks)
+        options = _columns(outer, channels, inner, lanes, multiprocessors * COLUMNS_BLOCKS)
+    else:
+        options = _planes(outer, channels, inner, lanes, multiprocessors * PLANES_BLOCKS)
+    return _choose(options)
+
+
+def _choose(options: Iterator[tuple[float, Plan]]) -> Plan:
+    best = next(options)
+    while best[0] < _FULL_ENOUGH and (option := next(options, None)):
+        best = max(best, option, key=lambda each: each[0])
+    return best[1]
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -59,10 +69,11 @@ def _ceil_div(a: int, b: int) -> int:
 def _share_out(tiles: int, steps: int, blocks: int) -> tuple[int, float]:
     """The blocks per tile, and the share of the GPU that is then busy."""
     splits = max(1, min(blocks // tiles, steps // _MIN_STEPS))
-    return splits, tiles * splits / (_ceil_div(tiles * splits, blocks) * blocks)
+    waves = _ceil_div(tiles * splits, blocks)  # Each starts up anew.
+    return splits, tiles * splits / (waves * blocks) / (1 + 0.05 * (waves - 1))
 
 
-def _columns(outer: int, channels: int, inner: int, lanes: int, blocks: int) -> Plan:
+def _columns(outer: int, channels: int, inner: int, lanes: int, blocks: int) -> Iterator[tuple[float, Plan]]:
     # Rows are folded together until each starts on a vector, and a tile is whole vectors too.
     fold = lanes // gcd(channels * inner, lanes)
     row_length, rows = fold * channels * inner, _ceil_div(outer, fold)
@@ -85,19 +96,16 @@ def _columns(outer: int, channels: int, inner: int, lanes: int, blocks: int) -> 
         and row_vectors <= THREADS // 2
         and (fold > 1 or row_vectors % _MIN_TILE_VECTORS)
     ):
-        return tiling(row_vectors, channels, channels)[1]
+        yield tiling(row_vectors, channels, channels)
+        return
 
-    options = []
     units = _ceil_div(_MIN_TILE_VECTORS, unit_vectors)
     while units * unit_vectors <= THREADS and units * unit_channels <= MAX_TILE_CHANNELS:
-        options.append(tiling(units * unit_vectors, units * unit_channels, fold * channels))
-        if options[-1][0] >= _FULL_ENOUGH:
-            break
+        yield tiling(units * unit_vectors, units * unit_channels, fold * channels)
         units *= 2
-    return max(options, key=lambda option: option[0])[1]
 
 
-def _planes(outer: int, channels: int, inner: int, lanes: int, blocks: int) -> Plan:
+def _planes(outer: int, channels: int, inner: int, lanes: int, blocks: int) -> Iterator[tuple[float, Plan]]:
     plane_vectors = _ceil_div(inner + lanes - gcd(inner, lanes), lanes)
     channel_vectors = outer * plane_vectors
     if channel_vectors >= 2**31:
@@ -105,22 +113,14 @@ def _planes(outer: int, channels: int, inner: int, lanes: int, blocks: int) -> P
             f"input has {outer * inner} elements in each channel, which is 32 GiB or more: "
             "convert it to channels-last, which has no such limit"
         )
-    best = -1.0, 0, 0, 0
-    width = THREADS
-    while width >= 16 and best[0] < _FULL_ENOUGH:
-        teams = THREADS // width
-        tiles = _ceil_div(channels, teams)
-        splits, busy = _share_out(tiles, _ceil_div(channel_vectors, width), blocks)
-        busy *= channels / (tiles * teams) * min(1, channel_vectors / width)
-        busy /= 1 + 0.05 * (tiles // blocks)  # Each further wave of blocks starts up anew.
-        if busy > best[0]:
-            best = busy, width, tiles, splits
-        width //= 2
-
-    _, width, tiles, splits = best
+    walk = "ragged_planes" if inner % lanes else "planes"
     shift = (plane_vectors - 1).bit_length()
     magic = (2**32 * (2**shift - plane_vectors)) // plane_vectors + 1
-    sizes = outer * channels * inner, channels * inner, inner, channels, channels, THREADS // width
-    steps = _ceil_div(channel_vectors, width * splits)
-    geometry = Geometry(*sizes, width, steps, plane_vectors, channel_vectors, magic, shift)
-    return Plan("planes", tiles, splits, geometry)
+    sizes = outer * channels * inner, channels * inner, inner, channels, channels
+    for teams in (1, 2, 4, 8, 16):
+        width, tiles = THREADS // teams, _ceil_div(channels, teams)
+        splits, busy = _share_out(tiles, _ceil_div(channel_vectors, width), blocks)
+        busy *= channels / (tiles * teams) * min(1, channel_vectors / width)
+        steps = _ceil_div(channel_vectors, width * splits)
+        geometry = Geometry(*sizes, teams, width, steps, plane_vectors, channel_vectors, magic, shift)
+        yield busy, Plan(walk, tiles, splits, geometry)

@@ -50,7 +50,8 @@ def program(kernel: str, variant: Variant) -> Program:
         "INPUT_T": variant.input,
         "ACCUMULATOR_T": accumulator(variant.input),
         "THREADS": plan.THREADS,
-        "BLOCKS_PER_SM": plan.BLOCKS_PER_SM,
+        "COLUMNS_BLOCKS": plan.COLUMNS_BLOCKS,
+        "PLANES_BLOCKS": plan.PLANES_BLOCKS,
         "MAX_TILE_CHANNELS": plan.MAX_TILE_CHANNELS,
     }
     if kernel == "local_stats":

@@ -74,3 +74,4 @@ def case_reduce_overhead(job):
     train_beside(job, model, reference, steps=5)
     assert_same_state(net, reference)
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    torch.compiler.reset()  # NCCL does not shut down while a graph holds one of its collectives.
