@@ -1,17 +1,21 @@
 """How a batch norm's tensor is shared out over the GPU: a pure rule on shape and GPU size."""
 
-from collections.abc import Iterator
-from math import gcd
+from math import gcd, hypot, isqrt
 from typing import NamedTuple
 
 THREADS = 256
 COLUMNS_BLOCKS = 2  # Blocks per multiprocessor. Per-lane channels need twice the registers.
 PLANES_BLOCKS = 4
 MAX_TILE_CHANNELS = 256  # Shared memory for per-channel values.
-_MIN_TILE_VECTORS = 8  # A row of a tile fills a cache line; wider tiles mean more partial sums.
+_LINE_VECTORS = 8  # Narrower tiles waste cache lines; wider ones leave more partial sums.
 _MAX_SMALL_PLANE = 256  # Up to here, a plane's ragged ends cost more than per-lane channels.
-_MIN_STEPS = 2  # Vectors per thread below which more blocks only add to the reduction.
-_FULL_ENOUGH = 0.9  # The share of the GPU from which a simpler plan beats a fuller one.
+
+# Microseconds over the four kernels, fitted on an H100. Only their ratios matter.
+_MEMORY_US = 0.0056  # Moving one vector per multiprocessor.
+_STEP_US = {"columns": 0.5, "planes": 1.3, "ragged_planes": 1.3}  # A thread waiting for one vector.
+_WAVE_US = 6.0  # Starting and finishing a GPU-full of blocks.
+_SHARING_US = 1.7  # Blocks that share a tile finding the last of them,
+_PARTIAL_US = 0.0007  # which then adds up each partial sum.
 
 
 class Geometry(NamedTuple):
@@ -45,82 +49,94 @@ class Plan(NamedTuple):
         return 16 * g.folded_channels * self.splits if is_shared else 0
 
 
+class _Tiling(NamedTuple):
+    width: int
+    tile_channels: int
+    folded_channels: int
+    steps: int  # Vectors per thread if one block takes the whole tile.
+
+
 def plan(outer: int, channels: int, inner: int, lanes: int, multiprocessors: int) -> Plan:
     """For a dense [outer][channels][inner] tensor with `lanes` elements to a vector."""
-    is_ragged = inner % (8 * lanes) != 0
-    if inner < 4 * lanes or (inner <= _MAX_SMALL_PLANE and is_ragged):
-        options = _columns(outer, channels, inner, lanes, multiprocessors * COLUMNS_BLOCKS)
+    total, row_length = outer * channels * inner, channels * inner
+    division: tuple[int, ...] = ()
+    if inner < 4 * lanes or (inner <= _MAX_SMALL_PLANE and inner % (_LINE_VECTORS * lanes)):
+        walk, blocks = "columns", multiprocessors * COLUMNS_BLOCKS
+        fold = lanes // gcd(row_length, lanes)  # So many rows together start on a vector.
+        row_length *= fold
+        tilings = _column_tilings(_ceil_div(outer, fold), fold, channels, inner, lanes)
     else:
-        options = _planes(outer, channels, inner, lanes, multiprocessors * PLANES_BLOCKS)
-    return _choose(options)
+        walk = "ragged_planes" if inner % lanes else "planes"
+        blocks = multiprocessors * PLANES_BLOCKS
+        division = _plane_division(outer, inner, lanes)
+        tilings = [
+            _Tiling(THREADS // teams, teams, channels, _ceil_div(division[1], THREADS // teams))
+            for teams in (1, 2, 4, 8, 16)
+        ]
 
-
-def _choose(options: Iterator[tuple[float, Plan]]) -> Plan:
-    best = next(options)
-    while best[0] < _FULL_ENOUGH and (option := next(options, None)):
-        best = max(best, option, key=lambda each: each[0])
-    return best[1]
+    memory_us, step_us = _MEMORY_US * total / lanes / multiprocessors, _STEP_US[walk]
+    _, tiles, splits, (width, tile_channels, folded, steps) = min(
+        _share_out(tiling, blocks, memory_us, step_us) for tiling in tilings
+    )
+    sizes = total, row_length, inner, channels, folded, tile_channels
+    return Plan(walk, tiles, splits, Geometry(*sizes, width, _ceil_div(steps, splits), *division))
 
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _share_out(tiles: int, steps: int, blocks: int) -> tuple[int, float]:
-    """The blocks per tile, and the share of the GPU that is then busy."""
-    splits = max(1, min(blocks // tiles, steps // _MIN_STEPS))
-    waves = _ceil_div(tiles * splits, blocks)  # Each starts up anew.
-    return splits, tiles * splits / (waves * blocks) / (1 + 0.05 * (waves - 1))
+def _share_out(
+    tiling: _Tiling, blocks: int, memory_us: float, step_us: float
+) -> tuple[float, int, int, _Tiling]:
+    """The estimated time, the tiles, and the number of blocks per tile that gives that time."""
+    _, tile_channels, folded, steps = tiling
+    tiles = _ceil_div(folded, tile_channels)
+    waves = _ceil_div(tiles, blocks)
+    alone = waves * _WAVE_US + hypot(memory_us, waves * steps * step_us)
+    # Beyond the square root, another block costs more in partial sums than it saves in steps.
+    useful = isqrt(int(steps * step_us / (tile_channels * _PARTIAL_US)))
+    splits = min(blocks // tiles, steps // 2, useful)
+    if splits > 1:
+        shared = _WAVE_US + hypot(memory_us, _ceil_div(steps, splits) * step_us)
+        shared += _SHARING_US + _PARTIAL_US * tile_channels * splits
+        if shared < alone:
+            return shared, tiles, splits, tiling
+    return alone, tiles, 1, tiling
 
 
-def _columns(outer: int, channels: int, inner: int, lanes: int, blocks: int) -> Iterator[tuple[float, Plan]]:
-    # Rows are folded together until each starts on a vector, and a tile is whole vectors too.
-    fold = lanes // gcd(channels * inner, lanes)
-    row_length, rows = fold * channels * inner, _ceil_div(outer, fold)
+def _column_tilings(rows: int, fold: int, channels: int, inner: int, lanes: int) -> list[_Tiling]:
+    def tiling(width: int, tile_channels: int, folded: int) -> _Tiling:
+        return _Tiling(width, tile_channels, folded, _ceil_div(rows, THREADS // width))
+
+    # The fewest channels that are whole vectors.
     unit_channels = lanes // gcd(inner, lanes)
     unit_vectors = unit_channels * inner // lanes
+    row_vectors = fold * channels * inner // lanes
+    fits_a_block = channels <= MAX_TILE_CHANNELS and row_vectors <= THREADS // 2
+    if fits_a_block and (fold > 1 or row_vectors % _LINE_VECTORS):
+        # Tiles would straddle cache lines. A block can take whole rows, and add up the folds.
+        tilings = [tiling(row_vectors, channels, channels)]
+        if fold == inner == 1:
+            tilings += [tiling(n, n * lanes, channels) for n in (4, 6) if row_vectors % n == 0]
+        return tilings
 
-    def tiling(width: int, tile_channels: int, folded: int) -> tuple[float, Plan]:
-        tiles, block_rows = _ceil_div(folded, tile_channels), THREADS // width
-        steps = _ceil_div(rows, block_rows)
-        splits, busy = _share_out(tiles, steps, blocks)
-        busy *= folded / (tiles * tile_channels) * min(rows, block_rows) * width / THREADS
-        sizes = outer * channels * inner, row_length, inner, channels, folded, tile_channels
-        geometry = Geometry(*sizes, width, _ceil_div(steps, splits))
-        return busy, Plan("columns", tiles, splits, geometry)
-
-    # Rows that do not fill whole tiles are best taken whole, with the block adding up the folds.
-    row_vectors = row_length // lanes
-    if (
-        channels <= MAX_TILE_CHANNELS
-        and row_vectors <= THREADS // 2
-        and (fold > 1 or row_vectors % _MIN_TILE_VECTORS)
-    ):
-        yield tiling(row_vectors, channels, channels)
-        return
-
-    units = _ceil_div(_MIN_TILE_VECTORS, unit_vectors)
+    tilings = []
+    units = _ceil_div(_LINE_VECTORS, unit_vectors)
     while units * unit_vectors <= THREADS and units * unit_channels <= MAX_TILE_CHANNELS:
-        yield tiling(units * unit_vectors, units * unit_channels, fold * channels)
+        tilings.append(tiling(units * unit_vectors, units * unit_channels, fold * channels))
         units *= 2
+    return tilings
 
 
-def _planes(outer: int, channels: int, inner: int, lanes: int, blocks: int) -> Iterator[tuple[float, Plan]]:
+def _plane_division(outer: int, inner: int, lanes: int) -> tuple[int, int, int, int]:
+    """`Geometry`'s fields from plane_vectors to shift."""
     plane_vectors = _ceil_div(inner + lanes - gcd(inner, lanes), lanes)
-    channel_vectors = outer * plane_vectors
-    if channel_vectors >= 2**31:
+    if outer * plane_vectors >= 2**31:
         raise ValueError(
             f"input has {outer * inner} elements in each channel, which is 32 GiB or more: "
             "convert it to channels-last, which has no such limit"
         )
-    walk = "ragged_planes" if inner % lanes else "planes"
     shift = (plane_vectors - 1).bit_length()
     magic = (2**32 * (2**shift - plane_vectors)) // plane_vectors + 1
-    sizes = outer * channels * inner, channels * inner, inner, channels, channels
-    for teams in (1, 2, 4, 8, 16):
-        width, tiles = THREADS // teams, _ceil_div(channels, teams)
-        splits, busy = _share_out(tiles, _ceil_div(channel_vectors, width), blocks)
-        busy *= channels / (tiles * teams) * min(1, channel_vectors / width)
-        steps = _ceil_div(channel_vectors, width * splits)
-        geometry = Geometry(*sizes, teams, width, steps, plane_vectors, channel_vectors, magic, shift)
-        yield busy, Plan(walk, tiles, splits, geometry)
+    return plane_vectors, outer * plane_vectors, magic, shift
