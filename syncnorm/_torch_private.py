@@ -39,6 +39,24 @@ def in_backward() -> bool:
     return _graph_task() != -1
 
 
+def _describe(tensors: tuple[Tensor, ...]) -> list[Any]:
+    return [torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")] + [
+        (t.shape, t.layout is torch.strided and t.stride(), t.dtype, t.device, t.requires_grad)
+        for t in tensors
+    ]
+
+
+_TensorGuards = _private("_C._dynamo.guards.TensorGuards", _describe)
+
+
+def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """A test of whether other tensors are like these in all but values, in the same autocast."""
+    if _TensorGuards is _describe:
+        described = _describe(tensors)
+        return lambda *others: _describe(others) == described
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper, which only serves functorch."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

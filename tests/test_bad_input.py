@@ -35,6 +35,9 @@ def case(message, *, x=lambda x: x, call=lambda x: {}, **attributes):
         case("input has dtype torch.int64", x=lambda x: x.long()),
         case("input must be a tensor", x=lambda x: x.tolist()),
         case("input must be a dense", x=lambda x: x.to_sparse()),
+        case("not a sparse or nested", x=lambda x: torch.nested.as_nested_tensor(x)),
+        case("must not require a gradient", running_mean=torch.zeros(4, requires_grad=True)),
+        case("eps must be .* not list", eps=[1e-5]),
         case("weight is on device", x=lambda x: x.to("meta")),
         case("running_var has dtype torch.float64", running_var=torch.ones(4).double()),
         case("both be tensors", running_var=None),
@@ -69,12 +72,13 @@ def case(message, *, x=lambda x: x, call=lambda x: {}, **attributes):
 )
 def test_batch_norm(device, one_rank_group, monkeypatch, message, change, call, attributes):
     collectives = []
-    monkeypatch.setattr(_distributed, "watcher", lambda *where: collectives.append(where))
     layer = make_layer(4, device, process_group=one_rank_group)
+    x = random(3, 4, 5, device=device)
+    layer(x), layer(x, residual=x.clone())  # Good calls must not let a bad one through.
+    monkeypatch.setattr(_distributed, "watcher", lambda *where: collectives.append(where))
     for name, value in attributes.items():
         setattr(layer, name, value.to(device) if torch.is_tensor(value) else value)
     before = copy.deepcopy(layer.state_dict())
-    x = random(3, 4, 5, device=device)
     with pytest.raises((ValueError, TypeError), match=message):
         layer(change(x), **call(x))
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
@@ -108,8 +112,11 @@ def test_eval_needs_running_statistics():
 def test_layer_norm(device, name, value):
     if torch.is_tensor(value) and not value.is_meta:
         value = value.to(device)
+    shapes = {"input": (3, 8), "residual": (3, 8), "weight": 8, "bias": 8, "input_bias": 8}
+    good = {key: torch.ones(shape, device=device) for key, shape in shapes.items()}
+    dropout_residual_layer_norm(**good)
     with pytest.raises((ValueError, TypeError), match=rf"^{name}\b"):
-        dropout_residual_layer_norm(**{"input": torch.ones(3, 8, device=device), name: value})
+        dropout_residual_layer_norm(**good | {name: value})
 
 
 @pytest.mark.parametrize(

@@ -97,12 +97,13 @@ def test_tensor_on_another_device_than_the_current():
 
 def test_device_is_made_current_for_each_step(monkeypatch):
     """The path of the test above, as far as one GPU can take it."""
+    from syncnorm import _known_calls
     from syncnorm.cuda import batch_norm, layer_norm
 
     entered, enter = [], torch.cuda.device.__enter__
     x = random(8, 16, 30, device="cuda")
     check(make_layer(16, "cuda"), [x])
-    for module in (batch_norm, layer_norm):
+    for module in (batch_norm, layer_norm, _known_calls):
         monkeypatch.setattr(module, "current_device", lambda: 1)
     monkeypatch.setattr(
         torch.cuda.device, "__enter__", lambda self: (entered.append(self.idx), enter(self))

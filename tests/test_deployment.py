@@ -120,5 +120,5 @@ def test_reverted_model_can_be_scripted_and_fused_for_quantisation():
 
 @pytest.mark.parametrize("kind", ["converted", "layer norm"])
 def test_scripting_says_what_to_do(kind):
-    with pytest.raises(RuntimeError, match="torch.jit.trace"):
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
         torch.jit.script(make(kind, "cpu")[0])

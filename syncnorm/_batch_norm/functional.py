@@ -8,15 +8,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _distributed
+from .._known_calls import KnownCalls
 from .._torch_private import direct_apply, in_backward
 from .._tracing import needs_custom_ops, needs_torch_ops
 from . import backend, layout, ops
 from .autograd import SyncBatchNormFunction
 from .checks import check_activation, check_arguments
 from .cpu import activate
-from .steps import Options
+from .steps import Options, Steps
 
 _apply = direct_apply(SyncBatchNormFunction)
+_known_calls: KnownCalls[Steps] = KnownCalls()
 
 
 def sync_batch_norm(
@@ -63,16 +65,19 @@ def batch_norm(
 ) -> Tensor:
     if needs_torch_ops(input):
         return _with_torch_ops(input, weight, bias, residual, running, options, group)
+    is_eager = not needs_custom_ops(input)
+    if is_eager and not in_backward():
+        steps = _known_calls.find((input, weight, bias, residual, *running), options)
+        if steps is not None:
+            return _apply(input, weight, bias, residual, (steps, options, group, name, running))
+
     if is_dynamo_compiling() and group is not None and _distributed.watcher is not None:
         return torch.compiler.disable(batch_norm, reason="syncnorm's debug mode runs eagerly")(
             input, weight, bias, residual, running, options, group, name
         )
     check_arguments(input, weight, bias, residual, running, options)
-    if (
-        options.training
-        and input.numel() == input.shape[1]
-        and (group is None or group.size() == 1)
-    ):
+    has_one_value = input.numel() == input.shape[1]
+    if options.training and has_one_value and (group is None or group.size() == 1):
         raise ValueError(
             f"Expected more than 1 value per channel when training, got input size {input.shape}"
         )
@@ -88,16 +93,18 @@ def batch_norm(
             var.copy_(copies[1])
         return output
 
-    if needs_custom_ops(input):
+    if not is_eager:
         call = ops, options, None if input.is_meta else group, name, running
         output = SyncBatchNormFunction.apply(input, weight, bias, residual, call)
     else:
-        if options.training and in_backward():
-            running = None, None, None  # Checkpointing repeats a forward that has been counted.
         x = layout.dense(input)
         if residual is not None:
             residual = layout.match(residual, x)
         steps = backend.select(x, weight, bias, mean, var, residual is not None, options)
+        if not (options.inplace or has_one_value):  # Their checks look at more than the tensors.
+            _known_calls.add((x, weight, bias, residual, *running), options, steps)
+        if options.training and in_backward():
+            running = None, None, None  # Checkpointing repeats a forward that has been counted.
         output = _apply(x, weight, bias, residual, (steps, options, group, name, running))
     return input.copy_(output) if options.inplace and output is not input else output
 

@@ -1,21 +1,35 @@
 """The fused layer norm's one entrance: checks the arguments, and decides what is computed."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._checks import check_eps, check_input, check_number, check_tensor
+from .._known_calls import KnownCalls
 from .._torch_private import direct_apply
 from .._tracing import needs_custom_ops, needs_torch_ops
 from . import backend, formulas, ops
 from .autograd import LayerNormFunction
-from .steps import Options
+from .steps import Options, Steps
 
 _apply = direct_apply(LayerNormFunction)
+_known_calls: KnownCalls[tuple[Steps, Options, bool]] = KnownCalls()
 _PER_COLUMN = "a value for each element of the input's last dimension"
 _MAX_WIDTH = 2**30  # Columns are 32-bit in the kernels.
+
+
+class _Settings(NamedTuple):
+    p: float
+    eps: float
+    training: bool
+    mode: str
+    prenorm: bool
+    residual_in_fp32: bool
+    rms: bool
+    return_mask: bool
+    return_stats: bool
 
 
 def check_settings(p: float, eps: float, mode: str) -> None:
@@ -48,74 +62,28 @@ def dropout_residual_layer_norm(
     (`return_mask`), and the mean and rstd of each row (`return_stats`). See
     `FusedDropoutResidualLayerNorm` for the other arguments.
     """
-    check_settings(p, eps, mode)
-    drops = training and p > 2**-17  # A smaller p rounds to no draw of the 65536.
-    if mode == "upscale_in_train":
-        scale = 1 / (1 - p) if drops and p < 1 else 1.0
-    else:
-        scale = 1.0 if training else 1.0 - p
-
+    tensors = input, residual, weight, bias, input_bias
+    # The fields of `_Settings`, as a plain tuple: it is quicker to make.
+    settings = p, eps, training, mode, prenorm, residual_in_fp32, rms, return_mask, return_stats
     if needs_torch_ops(input):
-        mask = torch.rand_like(input, dtype=torch.float32) >= p if drops else None
-        z = formulas.dropout(input if input_bias is None else input + input_bias, mask, scale)
-        z = z if residual is None else (z + residual).to(residual.dtype)
-        z = z.float() if residual_in_fp32 else z.to(input.dtype) if residual is None else z
-        results = [_normalise_with_torch_ops(z, weight, bias, eps, rms).to(input.dtype)]
-        if prenorm:
-            results.append(z)
-        if return_mask:
-            results.append(torch.ones_like(input, dtype=torch.bool) if mask is None else mask)
-        if return_stats:
-            results += [s.squeeze(-1).detach() for s in formulas.normalise(_widen(z), eps, rms)[1:]]
-        return results[0] if len(results) == 1 else tuple(results)
+        return _with_torch_ops(*tensors, _Settings(*settings))
 
-    check_input(input, 1, "(*, width)")
-    shape, dtype, device = input.shape, input.dtype, input.device
-    columns, dtypes = (shape[-1],), (dtype, torch.float32)
-    if not 0 < shape[-1] <= _MAX_WIDTH:
-        raise ValueError(f"input's last dimension must have 1 to 2**30 elements; got {shape[-1]}")
-    input, z_dtype = input.contiguous(), dtype
-    needs_grad = input.requires_grad
-    if residual is not None:
-        allowed: tuple[torch.dtype, ...] = dtypes
-        if dtype is torch.float32 and not input.is_meta and torch.is_autocast_enabled(device.type):
-            allowed = (dtype, torch.get_autocast_dtype(device.type))
-        check_tensor("residual", residual, shape, allowed, device, "the input's shape")
-        residual, z_dtype = residual.contiguous(), residual.dtype
-        needs_grad |= residual.requires_grad
-    if weight is not None:
-        check_tensor("weight", weight, columns, dtypes, device, _PER_COLUMN)
-        weight = weight.contiguous()
-        needs_grad |= weight.requires_grad
-    if bias is not None:
-        check_tensor("bias", bias, columns, dtypes, device, _PER_COLUMN)
-        bias = bias.contiguous()
-        needs_grad |= bias.requires_grad
-    if input_bias is not None:
-        check_tensor("input_bias", input_bias, columns, dtypes, device, _PER_COLUMN)
-        input_bias = input_bias.contiguous()
-        needs_grad |= input_bias.requires_grad
-    if residual_in_fp32:
-        z_dtype = torch.float32
+    is_eager, key = not needs_custom_ops(input), (settings, torch.is_grad_enabled())
+    prepared = _known_calls.find(tensors, key) if is_eager else None
+    if prepared is None:
+        check_settings(p, eps, mode)
+        _check_tensors(*tensors)
+        tensors = tuple(None if t is None else t.contiguous() for t in tensors)  # type: ignore[assignment]
+        steps: Any = backend.select(input) if is_eager else ops
+        prepared = steps, *_decide(tensors, _Settings(*settings))
+        if is_eager:
+            _known_calls.add(tensors, key, prepared)
 
-    for_backward = needs_grad and torch.is_grad_enabled()
-    z_is_input = (
-        residual is None and input_bias is None and not drops and scale == 1 and z_dtype is dtype
-    )
-    wants_z = prenorm or (for_backward and not z_is_input)
-    options = Options(
-        p, scale, eps, rms, z_dtype, wants_z, return_mask, for_backward or return_stats
-    )
+    steps, options, drops = prepared
     # A tensor from torch's generator: it follows manual_seed, graph replays and checkpointing.
-    seed = torch.randint(2**62, (1,), device=device) if drops else None
-    if needs_custom_ops(input):
-        call = ops, options, seed, prenorm, return_stats
-        outputs = LayerNormFunction.apply(input, residual, weight, bias, input_bias, call)
-    else:
-        steps = backend.select(input)
-        outputs = _apply(
-            input, residual, weight, bias, input_bias, (steps, options, seed, prenorm, return_stats)
-        )
+    seed = torch.randint(2**62, (1,), device=input.device) if drops else None
+    call = steps, options, seed, prenorm, return_stats
+    outputs = _apply(*tensors, call) if is_eager else LayerNormFunction.apply(*tensors, call)
 
     if not (prenorm or return_mask or return_stats):
         return outputs[0]
@@ -123,8 +91,79 @@ def dropout_residual_layer_norm(
     if return_mask:
         results.append(outputs[-2 if return_stats else -1])
     if return_stats:
-        results += outputs[-1].view(2, *shape[:-1]).unbind()
+        results += outputs[-1].view(2, *input.shape[:-1]).unbind()
     return tuple(results)
+
+
+def _check_tensors(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    input_bias: Tensor | None,
+) -> None:
+    check_input(input, 1, "(*, width)")
+    shape, dtype, device = input.shape, input.dtype, input.device
+    dtypes = dtype, torch.float32
+    if not 0 < shape[-1] <= _MAX_WIDTH:
+        raise ValueError(f"input's last dimension must have 1 to 2**30 elements; got {shape[-1]}")
+    if residual is not None:
+        allowed = dtypes
+        if dtype is torch.float32 and not input.is_meta and torch.is_autocast_enabled(device.type):
+            allowed = dtype, torch.get_autocast_dtype(device.type)
+        check_tensor("residual", residual, shape, allowed, device, "the input's shape")
+    for name, parameter in (("weight", weight), ("bias", bias), ("input_bias", input_bias)):
+        if parameter is not None:
+            check_tensor(name, parameter, (shape[-1],), dtypes, device, _PER_COLUMN)
+
+
+def _dropout(s: _Settings) -> tuple[bool, float]:
+    """Whether anything is dropped, and the scale of the elements that are kept."""
+    drops = s.training and s.p > 2**-17  # A smaller p rounds to no draw of the 65536.
+    if s.mode == "upscale_in_train":
+        return drops, 1 / (1 - s.p) if drops and s.p < 1 else 1.0
+    return drops, 1.0 if s.training else 1.0 - s.p
+
+
+def _decide(tensors: tuple[Any, ...], s: _Settings) -> tuple[Options, bool]:
+    """What forward and backward compute, and whether they need a seed."""
+    input, residual, _, _, input_bias = tensors
+    drops, scale = _dropout(s)
+    z_dtype = input.dtype if residual is None else residual.dtype
+    z_dtype = torch.float32 if s.residual_in_fp32 else z_dtype
+    is_added_to = residual is not None or input_bias is not None
+    z_is_input = not (is_added_to or drops) and scale == 1 and z_dtype is input.dtype
+    for_backward = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in tensors
+    )
+    wants_z = s.prenorm or (for_backward and not z_is_input)
+    wants_stats = for_backward or s.return_stats
+    return Options(s.p, scale, s.eps, s.rms, z_dtype, wants_z, s.return_mask, wants_stats), drops
+
+
+def _with_torch_ops(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    input_bias: Tensor | None,
+    s: _Settings,
+) -> Any:
+    check_settings(s.p, s.eps, s.mode)
+    drops, scale = _dropout(s)
+    mask = torch.rand_like(input, dtype=torch.float32) >= s.p if drops else None
+    z = formulas.dropout(input if input_bias is None else input + input_bias, mask, scale)
+    z = z if residual is None else (z + residual).to(residual.dtype)
+    z = z.float() if s.residual_in_fp32 else z.to(input.dtype) if residual is None else z
+    results = [_normalise_with_torch_ops(z, weight, bias, s.eps, s.rms).to(input.dtype)]
+    if s.prenorm:
+        results.append(z)
+    if s.return_mask:
+        results.append(torch.ones_like(input, dtype=torch.bool) if mask is None else mask)
+    if s.return_stats:
+        stats = formulas.normalise(_widen(z), s.eps, s.rms)[1:]
+        results += [each.squeeze(-1).detach() for each in stats]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _widen(z: Tensor) -> Tensor:
