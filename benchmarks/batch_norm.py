@@ -111,23 +111,27 @@ def host_times() -> dict[str, float]:
         name: nn.Sequential(*(make() for _ in range(CHAIN))).cuda() for name, make in makers.items()
     }
 
-    def chain_step(chain: nn.Module) -> None:
-        chain.zero_grad()
-        chain(x).backward(x.detach())
+    parameters = {name: list(chain.parameters()) for name, chain in chains.items()}
+
+    def clear(name: str) -> None:
+        for parameter in parameters[name]:  # zero_grad() would spend its time finding them.
+            parameter.grad = None
+
+    def chain_step(name: str) -> None:
+        clear(name)
+        chains[name](x).backward(x.detach())
 
     # The worst case for the plan cache: every layer of every step meets a new shape.
-    flat, lengths = (
-        torch.randn(2 * 64 * 4096, device="cuda", dtype=torch.bfloat16),
-        itertools.count(2),
-    )
+    flat = torch.randn(2 * 64 * 4096, device="cuda", dtype=torch.bfloat16)
+    lengths = itertools.count(2)
 
     def side_by_side(length: Callable[[], int]) -> None:
-        chains["syncnorm"].zero_grad()
+        clear("syncnorm")
         inputs = [flat[: 128 * length()].view(2, 64, -1).requires_grad_() for _ in range(CHAIN)]
         outputs = [layer(input) for layer, input in zip(chains["syncnorm"], inputs, strict=True)]
         torch.autograd.backward(outputs, [input.detach() for input in inputs])
 
-    calls = {name: functools.partial(chain_step, chain) for name, chain in chains.items()}
+    calls = {name: functools.partial(chain_step, name) for name in chains}
     calls["one shape"] = functools.partial(side_by_side, lambda: 1001)
     calls["new shapes"] = functools.partial(side_by_side, lambda: next(lengths))
     return {name: time / CHAIN for name, time in harness.wall_times(calls).items()}

@@ -1,11 +1,12 @@
 """The fused layer norm, forward plus backward, beside eager and compiled torch and flash-attention.
 
 flash-attention is timed if `flash_attn.ops.triton.layer_norm` can be imported. It has no input
-bias, so only the column "+ input bias" has one.
+bias, so there is one only where a row or column says "+ input bias".
 """
 
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ SHAPES = [
     (8192, 4096, torch.bfloat16),
     (4096, 12288, torch.bfloat16),
 ]
+WITH_BIAS = "+ input bias"
 HAS_FLASH = importlib.util.find_spec("flash_attn") is not None
 
 
@@ -48,16 +50,17 @@ class Case(NamedTuple):
         ]
 
 
-def expression(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, p: float) -> Tensor:
+def expression(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor | None, p: float
+) -> Tensor:
+    x = x if input_bias is None else x + input_bias
     return F.layer_norm(residual + F.dropout(x, p), weight.shape, weight, bias)
 
 
-def variant(name: str, p: float) -> Callable[..., list[Tensor]]:
+def variant(name: str, p: float, has_input_bias: bool = False) -> Callable[..., list[Tensor]]:
     """A function from `case.tensors()` to the output and all gradients."""
     forward: Callable[..., Any] = functools.partial(expression, p=p)
     if name == "syncnorm":
-        forward = functools.partial(dropout_residual_layer_norm, p=p)
-    elif name == "+ input bias":
         forward = lambda *t: dropout_residual_layer_norm(*t[:4], input_bias=t[4], p=p)  # noqa: E731
     elif name == "compiled":
         torch.compiler.reset()
@@ -65,12 +68,11 @@ def variant(name: str, p: float) -> Callable[..., list[Tensor]]:
     elif name == "flash":
         from flash_attn.ops.triton.layer_norm import layer_norm_fn
 
-        forward = lambda x, r, w, b: layer_norm_fn(x, w, b, r, eps=1e-5, dropout_p=p)  # noqa: E731
+        forward = lambda x, r, w, b, _: layer_norm_fn(x, w, b, r, eps=1e-5, dropout_p=p)  # noqa: E731
 
     def step(grad: Tensor, *tensors: Tensor) -> list[Tensor]:
-        leaves = tensors[: 5 if name == "+ input bias" else 4]
-        output = forward(*leaves)
-        return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
+        output = forward(*tensors[:4], tensors[4] if has_input_bias else None)
+        return [output.detach(), *torch.autograd.grad(output, tensors[: 4 + has_input_bias], grad)]
 
     return step
 
@@ -82,7 +84,7 @@ def check(name: str, case: Case, results: list[Tensor], tensors: list[Tensor]) -
     grad, *leaves = (t.detach().double().requires_grad_() for t in tensors[: len(results)])
     x, residual, weight, bias, *input_bias = leaves
     x = x + input_bias[0] if input_bias else x
-    exact = expression(x * kept / (1 - case.p) if case.p else x, residual, weight, bias, 0.0)
+    exact = expression(x * kept / (1 - case.p) if case.p else x, residual, weight, bias, None, 0.0)
     harness.check(
         f"{name} on {case}", results, [exact, *torch.autograd.grad(exact, leaves, grad)], case.dtype
     )
@@ -92,20 +94,20 @@ def measure(case: Case, names: list[str], bandwidth: float) -> dict[str, float]:
     sets = [case.tensors() for _ in range(harness.copies(case.bytes))]
     times = {"ceiling": (8 if case.p else 7) * case.bytes / bandwidth}
     for name in names:
-        step = variant(name, case.p)
+        step = variant("syncnorm", case.p, True) if name == WITH_BIAS else variant(name, case.p)
         check(name, case, step(*sets[0]), sets[0])
         times[name] = harness.gpu_time([functools.partial(step, *tensors) for tensors in sets * 2])
     return times
 
 
-def wall_times(case: Case, names: list[str]) -> dict[str, float]:
+def wall_times(case: Case, names: list[str], has_input_bias: bool) -> dict[str, float]:
     tensors, repeats = case.tensors(), 20
 
     def run(step: Callable[..., Any]) -> None:
         for _ in range(repeats):
             step(*tensors)
 
-    calls = {name: functools.partial(run, variant(name, case.p)) for name in names}
+    calls = {name: functools.partial(run, variant(name, case.p, has_input_bias)) for name in names}
     return {name: time / repeats for name, time in harness.wall_times(calls).items()}
 
 
@@ -116,7 +118,7 @@ def main() -> None:
     harness.start(options, cases, lambda case: [variant(n, case.p)(*case.tensors()) for n in peers])
     if not HAS_FLASH:
         harness.say("flash_attn is not installed: it is left out")
-    names = ["syncnorm", "+ input bias", "eager", *peers]
+    names = ["syncnorm", WITH_BIAS, "eager", *peers]
     bandwidth, results, wall = harness.bandwidth(), {}, {}
     harness.row("GPU us", ["ceiling", *names])
     for case in cases:
@@ -130,10 +132,12 @@ def main() -> None:
     for p in (0.0, 0.1) if peers else ():
         ratios = [min(t[n] for n in peers) / t["syncnorm"] for c, t in results.items() if c.p == p]
         harness.summarise(f"speed-up over the better peer, p={p}", ratios)
+    names = [name for name in names if name not in (WITH_BIAS, "flash")]
     harness.row("wall us, called eagerly", names)
-    for case in cases[:2]:
-        wall[str(case)] = wall_times(case, names)
-        harness.row(str(case), list(wall[str(case)].values()))
+    for case, has_input_bias in itertools.product(cases[:2], (True, False)):
+        label = f"{case} {WITH_BIAS * has_input_bias}".strip()
+        wall[label] = wall_times(case, names, has_input_bias)
+        harness.row(label, list(wall[label].values()))
     rows = {str(case): times for case, times in results.items()}
     harness.finish(options, {"bandwidth": bandwidth, "gpu_us": rows, "wall_us": wall})
 
