@@ -7,11 +7,12 @@ from syncnorm.functional import dropout_residual_layer_norm
 
 BATCH_NORM_SHAPES = [
     (700, 64),  # Columns, with blocks that share a tile.
-    (1001, 3),  # Rows folded within a block, and a ragged end.
+    (20001, 3),  # Rows folded within a block, and a ragged end.
     (19, 301),  # Rows folded across tiles.
     (9, 8, 7, 7),  # Small planes.
     (3, 5, 19, 21),  # Ragged planes.
-    (3, 2, 64, 64),  # Planes that blocks share.
+    (3, 2, 99, 99),  # Ragged planes that blocks share.
+    (3, 2, 64, 64),  # Whole planes.
     (0, 4, 3),
 ]
 LAYER_NORM_SHAPES = [(37, 7), (37, 96), (5, 1025), (9, 4096), (3, 12288), (2, 40_000), (0, 8)]

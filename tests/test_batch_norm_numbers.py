@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from oracle import FLOATS, assert_close, channels_last, random
 
 import syncnorm
+from syncnorm._batch_norm.layout import split
+from syncnorm.cuda.batch_norm_plan import plan
 from syncnorm.functional import sync_batch_norm
 
 LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["nchw", "nhwc"])
@@ -41,16 +43,36 @@ def test_matches_oracle(device, dtype, layout, training, poisoned_memory):
         assert layer.num_batches_tracked == training
 
 
-@settings(max_examples=120)
-@given(data=st.data())
-def test_random_shapes_and_strides_match_oracle(device, data):
+def forms_of(x):
+    """The paths through the kernels that the tensor takes on a GPU of 132 multiprocessors."""
+    walk, _, splits, g = plan(*split(x.shape, x.stride()), 16 // x.itemsize, 132)
+    forms = {f"{walk}, {'shared' if splits > 1 else 'alone'}"}
+    if g.row_length > g.channels * g.inner:
+        forms.add(f"folded {'across tiles' if g.folded_channels > g.channels else 'in a block'}")
+    return forms | {"misaligned" if x.data_ptr() % 16 else "aligned"}
+
+
+def test_random_shapes_and_strides_match_oracle(device):
+    forms = set()
+
+    @settings(max_examples=200)
+    @given(data=st.data())
+    def run(data):
+        forms.update(forms_of(check_random_tensor(device, data)))
+
+    run()
+    assert len(forms) == 3 * 2 + 2 + 2, sorted(forms)
+
+
+def check_random_tensor(device, data):
     channels = data.draw(st.integers(1, 40) | st.sampled_from([64, 65, 96, 257, 300, 520]))
-    rest = data.draw(st.lists(st.integers(1, 9) | st.integers(10, 70), max_size=3))
+    sizes = st.integers(1, 9) | st.integers(10, 70) | st.sampled_from([64, 999, 4096, 5001])
+    rest = data.draw(st.lists(sizes, max_size=3))
     shape = [data.draw(st.integers(1, 12)), channels, *rest]
     count = torch.Size(shape).numel()
     assume(8 * channels <= count <= 400_000)
     dtype = data.draw(st.sampled_from(FLOATS))
-    order = data.draw(st.permutations(range(len(shape))))
+    order = data.draw(st.just(list(range(len(shape)))) | st.permutations(range(len(shape))))
     offset = data.draw(st.sampled_from([0, 0, 0, 1]))
     flat = random(offset + count, dtype=dtype, device=device, mean=1)[offset:]
     x = flat.view([shape[d] for d in order]).permute([order.index(d) for d in range(len(shape))])
@@ -58,6 +80,7 @@ def test_random_shapes_and_strides_match_oracle(device, data):
     residuals = [random(*shape, dtype=dtype, device=device, seed=3)] if has_residual else None
     layer = make_layer(channels, device, parameter_type(dtype))
     check(layer, [x], residuals=residuals, activation=activation)
+    return x
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
