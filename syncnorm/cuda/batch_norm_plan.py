@@ -1,5 +1,6 @@
 """How a batch norm's tensor is shared out over the GPU: a pure rule on shape and GPU size."""
 
+from collections.abc import Iterator
 from math import gcd, hypot, isqrt
 from typing import NamedTuple
 
@@ -69,15 +70,18 @@ def plan(outer: int, channels: int, inner: int, lanes: int, multiprocessors: int
         walk = "ragged_planes" if inner % lanes else "planes"
         blocks = multiprocessors * PLANES_BLOCKS
         division = _plane_division(outer, inner, lanes)
-        tilings = [
+        tilings = (
             _Tiling(THREADS // teams, teams, channels, _ceil_div(division[1], THREADS // teams))
             for teams in (1, 2, 4, 8, 16)
-        ]
+        )
 
     memory_us, step_us = _MEMORY_US * total / lanes / multiprocessors, _STEP_US[walk]
-    _, tiles, splits, (width, tile_channels, folded, steps) = min(
-        _share_out(tiling, blocks, memory_us, step_us) for tiling in tilings
-    )
+    options = []
+    for tiling in tilings:
+        options.append(_share_out(tiling, blocks, memory_us, step_us))
+        if options[-1][0] < _WAVE_US + memory_us + _SHARING_US:
+            break  # The rest have larger tiles, so they must share them or take more steps.
+    _, tiles, splits, (width, tile_channels, folded, steps) = min(options)
     sizes = total, row_length, inner, channels, folded, tile_channels
     return Plan(walk, tiles, splits, Geometry(*sizes, width, _ceil_div(steps, splits), *division))
 
@@ -105,7 +109,9 @@ def _share_out(
     return alone, tiles, 1, tiling
 
 
-def _column_tilings(rows: int, fold: int, channels: int, inner: int, lanes: int) -> list[_Tiling]:
+def _column_tilings(
+    rows: int, fold: int, channels: int, inner: int, lanes: int
+) -> Iterator[_Tiling]:
     def tiling(width: int, tile_channels: int, folded: int) -> _Tiling:
         return _Tiling(width, tile_channels, folded, _ceil_div(rows, THREADS // width))
 
@@ -116,17 +122,15 @@ def _column_tilings(rows: int, fold: int, channels: int, inner: int, lanes: int)
     fits_a_block = channels <= MAX_TILE_CHANNELS and row_vectors <= THREADS // 2
     if fits_a_block and (fold > 1 or row_vectors % _LINE_VECTORS):
         # Tiles would straddle cache lines. A block can take whole rows, and add up the folds.
-        tilings = [tiling(row_vectors, channels, channels)]
         if fold == inner == 1:
-            tilings += [tiling(n, n * lanes, channels) for n in (4, 6) if row_vectors % n == 0]
-        return tilings
+            yield from (tiling(n, n * lanes, channels) for n in (4, 6) if row_vectors % n == 0)
+        yield tiling(row_vectors, channels, channels)
+        return
 
-    tilings = []
     units = _ceil_div(_LINE_VECTORS, unit_vectors)
     while units * unit_vectors <= THREADS and units * unit_channels <= MAX_TILE_CHANNELS:
-        tilings.append(tiling(units * unit_vectors, units * unit_channels, fold * channels))
+        yield tiling(units * unit_vectors, units * unit_channels, fold * channels)
         units *= 2
-    return tilings
 
 
 def _plane_division(outer: int, inner: int, lanes: int) -> tuple[int, int, int, int]:

@@ -1,6 +1,7 @@
 """Cases for 2 ranks: Lightning, Accelerate, mmengine with mmcv, timm, Hugging Face, Mask R-CNN."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -141,6 +142,7 @@ def case_mmengine_and_mmcv(job):
 
 
 def case_accelerate(job):
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # Or it takes the local rank for the GPU.
     accelerator = need("accelerate").Accelerator(cpu=job.device.type == "cpu")
     net = syncnorm.convert_sync_batchnorm(conv_net(job.device))
     model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.05))
