@@ -67,7 +67,7 @@ DEVICE void affine(const Arguments& a) {
   traverse<kResidual ? 2 : 1, Order::kBackwards>(
       walk, all_aligned(a.input, a.residual, a.output),
       [&](const Position& at) {
-        Loaded loaded = {at.load<Cache::kStream>(a.input)};
+        Loaded loaded = {at.load<Cache::kKeep>(a.input)};
         if (kResidual) loaded.residual = at.load<Cache::kStream>(a.residual);
         return loaded;
       },
