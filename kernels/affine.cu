@@ -85,7 +85,7 @@ DEVICE void affine(const Arguments& a) {
           open |= is_open(value) << j;
           output[j] = activate(value, negative_slope);
         }
-        at.store<Cache::kKeep>(a.output, output);
+        at.store(a.output, output);
         if (kResidual && kPiecewise && a.mask && at.lanes) a.mask[at.mask_index] = open;
       },
       [] {});

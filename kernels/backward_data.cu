@@ -58,7 +58,7 @@ DEVICE void backward_data(const Arguments& a) {
           if (kTraining) g = (g - c.constant) - restored.deviation * c.per_deviation;
           grad_input[j] = g * c.affine.scale;
         }
-        at.store<Cache::kKeep>(a.grad_input, grad_input);
+        at.store(a.grad_input, grad_input);
       },
       [] {});
 }

@@ -59,7 +59,7 @@ DEVICE void backward_stats(const Arguments& a) {
                   : activate_backward(loaded.grad_output[j], restored.activation_input, negative_slope);
         }
         at.for_lanes([&](int j) { sums[Walk::slot(j)] += {gradient[j], gradient[j] * deviation[j]}; });
-        if (kResidual) at.store<Cache::kKeep>(a.grad_residual, gradient);
+        if (kResidual) at.store(a.grad_residual, gradient);
       },
       [] {});
 

@@ -71,7 +71,7 @@ struct Place {
   template <class T>
   DEVICE void store(T* matrix, const Chunk<T>& values) const {
     if (!matrix || !lanes) return;
-    if (kAligned) values.template store<Cache::kKeep>(matrix + offset);
+    if (kAligned) values.store(matrix + offset);
     else values.store_lanes(matrix + offset, lanes);
   }
 };

@@ -55,7 +55,7 @@ constexpr int kVectorBytes = 16;
 template <int kBytes> struct WordOf { using Type = uint4; };
 template <> struct WordOf<8> { using Type = uint2; };
 
-// Whether data will be read again soon, and so should keep its place in the caches.
+// Whether data will be read again, and so should keep its place in the caches.
 enum class Cache { kKeep, kStream };
 
 template <class T, int N>
@@ -91,16 +91,12 @@ struct Vector {
     return v;
   }
 
-  // Through intrinsics: the compiler splits a plain store to share code with store_lanes.
-  template <Cache kCache>
+  // Through an intrinsic: the compiler splits a plain store to share code with store_lanes.
   DEVICE void store(T* to) const {
     Word words[kWords];
     memcpy(words, units, sizeof(words));
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      if (kCache == Cache::kStream) __stcs(reinterpret_cast<Word*>(to) + w, words[w]);
-      else __stwb(reinterpret_cast<Word*>(to) + w, words[w]);
-    }
+    for (int w = 0; w < kWords; ++w) __stwb(reinterpret_cast<Word*>(to) + w, words[w]);
   }
 
   // Element by element, for ragged ends and misaligned tensors. Bit j of `lanes` picks lane j.

@@ -27,7 +27,7 @@ struct Geometry {
   unsigned channel_vectors;
   unsigned magic;
   unsigned shift;
-  unsigned unused;
+  unsigned padding;
 };
 
 // One vector of the tensor, as a thread meets it.
@@ -43,10 +43,9 @@ struct Position {
                  : Elements::load_lanes(tensor + offset, lanes);
   }
 
-  template <Cache kCache>
   DEVICE void store(T* tensor, const Acc (&values)[kLanes]) const {
     const Elements v = Elements::of(values);
-    if (whole && lanes == Elements::kAllLanes) v.store<kCache>(tensor + offset);
+    if (whole && lanes == Elements::kAllLanes) v.store(tensor + offset);
     else v.store_lanes(tensor + offset, lanes);
   }
 

@@ -68,6 +68,9 @@ def check_random_tensor(device, data):
     channels = data.draw(st.integers(1, 40) | st.sampled_from([64, 65, 96, 257, 300, 520]))
     sizes = st.integers(1, 9) | st.integers(10, 70) | st.sampled_from([64, 999, 4096, 5001])
     rest = data.draw(st.lists(sizes, max_size=3))
+    if data.draw(st.integers(0, 2)) == 2:  # Large planes, which the sizes above seldom give.
+        channels, vectors = data.draw(st.integers(2, 6)), data.draw(st.sampled_from([40, 700]))
+        rest = [8 * (vectors + data.draw(st.integers(0, 9))) + data.draw(st.integers(0, 1))]
     shape = [data.draw(st.integers(1, 12)), channels, *rest]
     count = torch.Size(shape).numel()
     assume(8 * channels <= count <= 400_000)

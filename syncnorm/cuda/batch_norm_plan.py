@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
     channel_vectors: int = 0  # that, times the planes of a channel,
     magic: int = 0  # and a multiplier and shift that divide by plane_vectors.
     shift: int = 0
-    unused: int = 0
+    padding: int = 0
 
 
 class Plan(NamedTuple):

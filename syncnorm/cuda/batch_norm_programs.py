@@ -11,7 +11,7 @@ from .launch import Fields
 
 GEOMETRY = Fields(
     "total:q row_length:q inner:q channels:i folded_channels:i tile_channels:i width:i steps:i "
-    "plane_vectors:I channel_vectors:I magic:I shift:I unused:I"
+    "plane_vectors:I channel_vectors:I magic:I shift:I padding:I"
 )
 _GEOMETRY = f"geometry:{GEOMETRY.size}s"
 _SCRATCH = "scratch.counters:P scratch.partials:P"

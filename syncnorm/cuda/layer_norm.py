@@ -11,6 +11,7 @@ from .._checks import accumulator
 from .._layer_norm.steps import GradientTypes, Options, Steps, drop_threshold
 from .._torch_private import current_device, current_stream, empty_cuda
 from . import layer_norm_programs as programs
+from .compiler import Program
 from .launch import Kernel, OnDevice, multiprocessors
 from .layer_norm_programs import FIELDS, Rows
 
@@ -23,25 +24,26 @@ def steps(input: Tensor) -> Steps:
     return this if device == current_device() else OnDevice(this, device)
 
 
+def _kernel(program: Program, threads: int, device: int) -> Kernel:
+    return Kernel(program, program.name, FIELDS[program.name], threads, device)
+
+
 @functools.lru_cache(_CACHED_KERNELS)
 def _forward_kernel(device: int, rows: tuple[Any, ...], *rest: Any) -> tuple[Kernel, int]:
     program, plan = programs.forward_program(Rows(*rows), *rest)
-    return Kernel(
-        program, program.name, FIELDS[program.name], plan.threads, device
-    ), plan.block_rows
+    return _kernel(program, plan.threads, device), plan.block_rows
 
 
 @functools.lru_cache(_CACHED_KERNELS)
 def _backward_kernel(device: int, rows: tuple[Any, ...], *rest: Any) -> tuple[Kernel, int, int]:
     program, plan = programs.backward_program(Rows(*rows), *rest)
-    kernel = Kernel(program, program.name, FIELDS[program.name], plan.threads, device)
-    return kernel, plan.block_rows, plan.backward_blocks_per_sm * multiprocessors(device)
+    most_blocks = plan.backward_blocks_per_sm * multiprocessors(device)
+    return _kernel(program, plan.threads, device), plan.block_rows, most_blocks
 
 
 @functools.cache
 def _column_sums_kernel(device: int, *types: Any) -> Kernel:
-    program = programs.column_sums_program(*types)
-    return Kernel(program, program.name, FIELDS[program.name], programs.COLUMN_SUMS_THREADS, device)
+    return _kernel(programs.column_sums_program(*types), programs.COLUMN_SUMS_THREADS, device)
 
 
 def forward(
@@ -54,12 +56,8 @@ def forward(
     options: Options,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     p, scale, eps, rms, z_dtype, wants_z, wants_mask, wants_stats = options
-    shape, strides, dtype, device = (
-        tuple(input.shape),
-        input.stride(),
-        input.dtype,
-        input.get_device(),
-    )
+    shape, strides = tuple(input.shape), input.stride()
+    dtype, device = input.dtype, input.get_device()
     width = shape[-1]
     rows = input.numel() // width
     output = empty_cuda(shape, strides, dtype)
