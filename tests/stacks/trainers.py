@@ -1,4 +1,4 @@
-"""Cases for 2 ranks: Lightning, Accelerate, mmengine with mmcv, timm, Hugging Face, Mask R-CNN."""
+"""Cases for 2 ranks: training frameworks, model libraries and detection frameworks."""
 
 import copy
 import os
@@ -139,6 +139,21 @@ def case_mmengine_and_mmcv(job):
     for x in loader(job):
         model.train_step({"x": x}, optimizer)
     assert_same_state(net, trained_reference(job, Net("BN")))
+
+
+def case_detectron2(job):
+    pytest.importorskip("detectron2", reason="detectron2 has no wheels: install it from source")
+    from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
+
+    def make(norm):
+        torch.manual_seed(1)
+        block = BottleneckBlock(8, 16, bottleneck_channels=4, norm=norm)
+        return nn.Sequential(BasicStem(3, 8, norm), block).to(job.device, torch.float64)
+
+    for net in (make(syncnorm.SyncBatchNorm), syncnorm.convert_sync_batchnorm(make("SyncBN"))):
+        reference = make("BN")
+        train_beside(job, DistributedDataParallel(net), reference)
+        assert_same_state(net, reference)
 
 
 def case_accelerate(job):
