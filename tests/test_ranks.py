@@ -10,6 +10,7 @@ LAUNCHES = [
     ("compiled", 2),
     ("debug_mode", 3),
     ("pytorch_suite", 2),
+    ("docs", 2),
 ]
 
 
