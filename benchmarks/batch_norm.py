@@ -151,7 +151,8 @@ def summarise(results: dict[Case, dict[str, float]]) -> None:
         "speed-up over stock, listed shapes in 16 bits": [
             t["stock"] / t["syncnorm"] for c, t in listed.items() if c.dtype.itemsize == 2
         ],
-        "over the fastest local": [
+        "over local": [t["syncnorm"] / t["local"] for t in listed.values()],
+        "over the faster of local and compiled": [
             t["syncnorm"] / min(t["local"], t.get("compiled", t["local"])) for t in listed.values()
         ],
         "fused, over compiled local": [

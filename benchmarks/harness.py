@@ -108,10 +108,14 @@ def row(label: str, cells: Sequence[Any]) -> None:
 def check(
     name: str, results: Sequence[Tensor], exact: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
+    """A wrong result ends the run, unless it is stock's: that overflows in float16 NCHW."""
     for index, (result, wanted) in enumerate(zip(results, exact, strict=True)):
         error = float(((result - wanted).norm() / wanted.norm()).detach())
         if not error <= _TOLERANCES[dtype]:
-            raise ArithmeticError(f"{name}: result {index} is off by {error:.1e}")
+            message = f"{name}: result {index} is off by {error:.1e}"
+            if not name.startswith("stock"):
+                raise ArithmeticError(message)
+            say(f"WRONG: {message}")
 
 
 def copies(tensor_bytes: int) -> int:

@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -24,7 +25,9 @@ def run_snippets(job, needs):
             loader = [batches(job, step, torch.float32)[job.rank] for step in range(steps)]
             names = {"model": conv_net(job.device, torch.float32), "device": job.device}
             names |= {"loader": loader, "images": loader[0].clone()}
-            exec(compile(code, str(page), "exec"), names)
+            # For the snippets that make their own layers and tensors.
+            with nullcontext() if "model" in code else job.device:
+                exec(compile(code, str(page), "exec"), names)
             count += 1
             del names
             gc.collect()
