@@ -112,8 +112,14 @@ def wall_times(case: Case, names: list[str], has_input_bias: bool) -> dict[str, 
 
 
 def main() -> None:
-    options = harness.parser(__doc__).parse_args()
-    cases = [Case(*shape, p) for shape in SHAPES for p in (0.0, 0.1)]
+    parser = harness.parser(__doc__)
+    parser.add_argument(
+        "--shape", action="append", help="such as 8192,4096,bfloat16; may be repeated"
+    )
+    options = parser.parse_args()
+    asked = [text.split(",") for text in options.shape or []]
+    shapes = [(int(rows), int(width), getattr(torch, name)) for rows, width, name in asked]
+    cases = [Case(*shape, p) for shape in shapes or SHAPES for p in (0.0, 0.1)]
     peers = ["compiled"] * (not options.no_compile) + ["flash"] * HAS_FLASH
     harness.start(options, cases, lambda case: [variant(n, case.p)(*case.tensors()) for n in peers])
     if not HAS_FLASH:
