@@ -120,7 +120,7 @@ def main() -> None:
     asked = [text.split(",") for text in options.shape or []]
     shapes = [(int(rows), int(width), getattr(torch, name)) for rows, width, name in asked]
     shapes = shapes or SHAPES
-    cases = [Case(*shape, p) for shape in shapes for p in (0.0, 0.1)]
+    cases = [Case(rows, width, dtype, p) for rows, width, dtype in shapes for p in (0.0, 0.1)]
     peers = ["compiled"] * (not options.no_compile) + ["flash"] * HAS_FLASH
     harness.start(options, cases, lambda case: [variant(n, case.p)(*case.tensors()) for n in peers])
     if not HAS_FLASH:
