@@ -1,12 +1,16 @@
 """Joins the job that torchrun started: NCCL where there is a GPU, gloo otherwise."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
+# torch 2.11, which the examples also run on, has no other name for DDP's argument.
+warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
 
 
 @contextmanager
