@@ -82,7 +82,8 @@ def test_checkpointing_updates_running_statistics_once(device, order):
     layer = make_layer(6, device)
     if order == "compile(checkpoint)":
         run = torch.compile(
-            lambda x: checkpoint(lambda x: layer(x * 1) * 1, x, use_reentrant=False), fullgraph=True
+            lambda x: checkpoint(lambda x: layer(x * 2 / 2) * 2 / 2, x, use_reentrant=False),
+            fullgraph=True,
         )
     else:
         inner = torch.compile(layer, fullgraph=True)
