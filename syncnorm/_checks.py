@@ -9,9 +9,9 @@ from torch import Tensor, float32
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def accumulator(*dtypes: torch.dtype) -> torch.dtype:
-    """The type in which tensors of these types are computed."""
-    return torch.float64 if torch.float64 in dtypes else float32
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a tensor of this type is computed."""
+    return torch.float64 if dtype == torch.float64 else float32
 
 
 def _refuse_non_tensor(name: str, value: object) -> NoReturn:

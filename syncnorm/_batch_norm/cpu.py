@@ -8,7 +8,7 @@ from torch import Tensor, float64
 
 from .._checks import accumulator
 from . import layout
-from .steps import PIECEWISE, Options, warn_of_lost_channel
+from .steps import PIECEWISE, Options, has_mask, warn_of_lost_channel
 
 # Elements per piece: temporaries that stay in cache, against the cost of each torch call.
 _PIECE = 1 << 19
@@ -161,7 +161,7 @@ def affine(
         warn_of_lost_channel(int(channels.lost.nonzero()[0]))
 
     output = input if overwrite else torch.empty_like(input)
-    needs_mask = residual is not None and options.activation in PIECEWISE and options.for_backward
+    needs_mask = has_mask(residual, options.activation, options.for_backward)
     closed = [input.new_empty(0, dtype=torch.bool)]
     for x, y, *rest in _pieces(input, output, *([] if residual is None else [residual])):
         value = channels.apply(x - channels.centre)

@@ -14,7 +14,7 @@ from torch.library import custom_op
 
 from .._torch_private import in_backward
 from . import backend, layout
-from .steps import PIECEWISE, Options
+from .steps import PIECEWISE, Options, has_mask
 
 
 def _options(
@@ -33,10 +33,6 @@ def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
 
 def _fake_sums(input: Tensor) -> Tensor:
     return input.new_empty(2 * input.shape[1] + 1, dtype=float64)
-
-
-def _has_mask(residual: Tensor | None, activation: str | None, for_backward: bool) -> bool:
-    return residual is not None and activation in PIECEWISE and for_backward
 
 
 def _pure_and_updating(
@@ -109,7 +105,7 @@ def _fake_affine(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     output, stats, mask = torch.empty_like(input), None, None
     if for_backward and sums is None:
         stats = input.new_empty(2 * input.shape[1], dtype=float64)
-    if _has_mask(residual, activation, for_backward):
+    if has_mask(residual, activation, for_backward):
         mask = input.new_empty(layout.mask_bytes(output), dtype=torch.uint8)
     return output, _or_empty(stats, input), _or_empty(mask, input)
 
@@ -131,8 +127,8 @@ def affine(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     op = _affine_updating if options.training and running[0] is not None else _affine
     output, stats, mask = op(input, sums, weight, bias, residual, *running, *options[1:])
-    has_mask = _has_mask(residual, options.activation, options.for_backward)
-    return output, stats if sums is None else sums, mask if has_mask else None
+    is_masked = has_mask(residual, options.activation, options.for_backward)
+    return output, stats if sums is None else sums, mask if is_masked else None
 
 
 @custom_op("syncnorm::backward_stats", mutates_args=())

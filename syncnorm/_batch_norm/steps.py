@@ -20,6 +20,11 @@ class Options(NamedTuple):
     for_backward: bool
 
 
+def has_mask(residual: Tensor | None, activation: str | None, for_backward: bool) -> bool:
+    """Whether `affine` returns a mask."""
+    return residual is not None and activation in PIECEWISE and for_backward
+
+
 class Steps(Protocol):
     """Arguments are trusted: they are checked, dense, and all in the input's layout.
 

@@ -12,7 +12,7 @@ from .._torch_private import direct_apply
 from .._tracing import needs_custom_ops, needs_torch_ops
 from . import backend, formulas, ops
 from .autograd import LayerNormFunction
-from .steps import Options, Steps
+from .steps import Options, Steps, contiguous
 
 _apply = direct_apply(LayerNormFunction)
 _known_calls: KnownCalls[tuple[Steps, Options, bool]] = KnownCalls()
@@ -73,7 +73,7 @@ def dropout_residual_layer_norm(
     if prepared is None:
         check_settings(p, eps, mode)
         _check_tensors(*tensors)
-        tensors = tuple(None if t is None else t.contiguous() for t in tensors)  # type: ignore[assignment]
+        tensors = contiguous(*tensors)
         steps: Any = backend.select(input) if is_eager else ops
         prepared = steps, *_decide(tensors, _Settings(*settings))
         if is_eager:

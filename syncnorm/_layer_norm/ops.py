@@ -13,11 +13,7 @@ from torch.library import custom_op
 
 from .._checks import accumulator
 from . import backend
-from .steps import GradientTypes, Options
-
-
-def _contiguous(*tensors: Tensor | None) -> list[Any]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+from .steps import GradientTypes, Options, contiguous
 
 
 def _present(results: Iterable[Tensor | None]) -> list[Tensor]:
@@ -46,7 +42,7 @@ def _forward(
     wants_stats: bool,
 ) -> list[Tensor]:
     options = Options(p, scale, eps, rms, z_dtype, wants_z, wants_mask, wants_stats)
-    x, residual, weight, bias, input_bias = _contiguous(input, residual, weight, bias, input_bias)
+    x, residual, weight, bias, input_bias = contiguous(input, residual, weight, bias, input_bias)
     return _present(backend.select(x).forward(x, residual, weight, bias, input_bias, seed, options))
 
 
@@ -96,7 +92,7 @@ def _backward(
 ) -> list[Tensor]:
     options = Options(p, scale, 0.0, rms, z.dtype, False, False, False)
     types = input_type, residual_type, weight_type, bias_type, input_bias_type
-    dy, grad_z, z, weight, stats = _contiguous(grad_output, grad_z, z, weight, stats)
+    dy, grad_z, z, weight, stats = contiguous(grad_output, grad_z, z, weight, stats)
     return _present(backend.select(z).backward(dy, grad_z, z, weight, stats, seed, options, types))
 
 

@@ -1,6 +1,6 @@
 """The two steps of the fused layer norm: what a backend must do."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +25,10 @@ class Options(NamedTuple):
 def drop_threshold(p: float) -> int:
     """An element is dropped if its 16 random bits are below this."""
     return round(p * 65536)
+
+
+def contiguous(*tensors: Tensor | None) -> tuple[Any, ...]:
+    return tuple(None if tensor is None else tensor.contiguous() for tensor in tensors)
 
 
 class Steps(Protocol):
