@@ -1,5 +1,6 @@
 """Joins the job that torchrun started: NCCL where there is a GPU, gloo otherwise."""
 
+import gc
 import os
 import warnings
 from collections.abc import Iterator
@@ -15,7 +16,11 @@ warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
 
 @contextmanager
 def join(timeout: float = 120) -> Iterator[torch.device]:
-    """Yields this rank's device. Without torchrun, the job has this one rank."""
+    """Yields this rank's device. Without torchrun, the job has this one rank.
+
+    Let no DDP model outlive the block. It would free the group while holding the GIL, and wait
+    for a gloo thread that needs the GIL.
+    """
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device(
@@ -30,4 +35,5 @@ def join(timeout: float = 120) -> Iterator[torch.device]:
             backend, timeout=limit, store=dist.HashStore(), rank=0, world_size=1
         )
     yield device
+    gc.collect()
     dist.destroy_process_group()

@@ -57,27 +57,31 @@ class Transformer(nn.Module):
         return self.head(x.mean(1))
 
 
+def train(steps: int, device: torch.device) -> None:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(rank)  # Each rank drops other elements. DDP evens out the weights.
+    data, net = Digits(device), Transformer().to(device)
+    model = DistributedDataParallel(net)
+    optimizer = torch.optim.AdamW(net.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
+    for step in trange(steps, disable=rank != 0):
+        images, labels = data.batch(0, step, BATCH, rank, ranks)
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            loss = share_of_loss(model(images), labels, BATCH, ranks)
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    if rank == 0:
+        print(f"held-out accuracy: {data.accuracy(net):.2%}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
     steps = parser.parse_args().steps
     with job.join() as device:
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-        torch.manual_seed(rank)  # Each rank drops other elements. DDP evens out the weights.
-        data, net = Digits(device), Transformer().to(device)
-        model = DistributedDataParallel(net)
-        optimizer = torch.optim.AdamW(net.parameters())
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
-        for step in trange(steps, disable=rank != 0):
-            images, labels = data.batch(0, step, BATCH, rank, ranks)
-            optimizer.zero_grad()
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                loss = share_of_loss(model(images), labels, BATCH, ranks)
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-        if rank == 0:
-            print(f"held-out accuracy: {data.accuracy(net):.2%}")
+        train(steps, device)
 
 
 if __name__ == "__main__":
