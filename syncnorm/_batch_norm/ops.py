@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, float64
-from torch.library import custom_op
 
+from .._custom_ops import define
 from .._torch_private import in_backward
 from . import backend, layout
 from .steps import PIECEWISE, Options, has_mask
@@ -39,11 +39,7 @@ def _pure_and_updating(
     name: str, run: Callable[..., Any], fake: Callable[..., Any], updates: tuple[str, ...]
 ) -> tuple[Any, Any]:
     """Inductor in torch 2.11 fails on an op whose mutable arguments are all None."""
-    pure = custom_op(f"syncnorm::{name}", run, mutates_args=())
-    updating = custom_op(f"syncnorm::{name}_updating", run, mutates_args=updates)
-    pure.register_fake(fake)
-    updating.register_fake(fake)
-    return pure, updating
+    return define(name, run, fake), define(f"{name}_updating", run, fake, updates)
 
 
 def _run_local_stats(input: Tensor, num_batches_tracked: Tensor | None) -> Tensor:
@@ -131,8 +127,7 @@ def affine(
     return output, stats if sums is None else sums, mask if is_masked else None
 
 
-@custom_op("syncnorm::backward_stats", mutates_args=())
-def _backward_stats(
+def _run_backward_stats(
     grad_output: Tensor,
     saved: Tensor,
     stats: Tensor,
@@ -159,13 +154,15 @@ def _backward_stats(
     return sums, _or_empty(grad_weight, saved), _or_empty(grad_bias, saved), _or_empty(gated, saved)
 
 
-@_backward_stats.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_backward_stats(*arguments: Any) -> tuple[Tensor, ...]:
     _, saved, _, weight, bias, gate, needs_weight, needs_bias, *_ = arguments
     results = ((weight, needs_weight), (bias, needs_bias), (saved, gate is not None))
     return _fake_sums(saved), *(
         torch.empty_like(like) if needed else saved.new_empty(0) for like, needed in results
     )
+
+
+_backward_stats = define("backward_stats", _run_backward_stats, _fake_backward_stats)
 
 
 def backward_stats(
@@ -191,8 +188,7 @@ def backward_stats(
     )
 
 
-@custom_op("syncnorm::backward_data", mutates_args=())
-def _backward_data(
+def _run_backward_data(
     grad_output: Tensor,
     saved: Tensor,
     stats: Tensor,
@@ -212,7 +208,9 @@ def _backward_data(
     )
 
 
-_backward_data.register_fake(lambda grad_output, saved, *_: torch.empty_like(saved))
+_backward_data = define(
+    "backward_data", _run_backward_data, lambda grad_output, saved, *_: torch.empty_like(saved)
+)
 
 
 def backward_data(
@@ -228,12 +226,11 @@ def backward_data(
     return _backward_data(grad_output, saved, stats, sums, weight, bias, gated, *_formula(options))
 
 
-@custom_op("syncnorm::after", mutates_args=())
-def _after(gradient: Tensor, sums: Tensor) -> Tensor:
+def _run_after(gradient: Tensor, sums: Tensor) -> Tensor:
     return gradient.clone()
 
 
-_after.register_fake(lambda gradient, sums: torch.empty_like(gradient))
+_after = define("after", _run_after, lambda gradient, sums: torch.empty_like(gradient))
 
 
 def after(gradients: tuple[Tensor | None, ...], sums: Tensor) -> tuple[Any, ...]:
