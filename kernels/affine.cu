@@ -15,7 +15,7 @@ struct Arguments {
   RunningMean* running_mean;
   RunningVar* running_var;
   const int64* num_batches_tracked;  // Given for a cumulative average, in place of the momentum.
-  int* lost_channel;                 // In host memory: 1 + a channel that cannot be inverted.
+  int* lost_channel;                 // In host memory: 1 + a channel whose weight is lost in rounding.
   double momentum;
   int64 skip_nonfinite;
 };
@@ -49,7 +49,7 @@ DEVICE Affine prepare_channel(const Arguments& a, int c, bool is_owner) {
       a.layer.stats[c] = channel.mean;
       a.layer.stats[channels + c] = channel.variance;
     }
-    if (kInplace && a.lost_channel && !channel.is_invertible()) *a.lost_channel = 1 + c;
+    if (kInplace && a.lost_channel && channel.is_within_rounding(1)) *a.lost_channel = 1 + c;
   }
   return channel.affine();
 }

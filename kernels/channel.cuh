@@ -61,9 +61,9 @@ struct Channel {
     return {centre, Acc(scale), Acc(fma(centre - mean, scale, bias))};
   }
 
-  // Whether the output, rounded to T, still says anything about the input.
-  DEVICE bool is_invertible() const {
-    return !(fabs(weight) <= fmax(INPUT_EPSILON * fabs(bias), INPUT_TINY));
+  // Whether the weight moves the output by at most this many steps of T.
+  DEVICE bool is_within_rounding(double steps) const {
+    return fabs(weight) <= fmax(steps * INPUT_EPSILON * fabs(bias), INPUT_TINY);
   }
 
   // In place, backward has the output where it would have the input: it deviates from the bias.
@@ -72,7 +72,8 @@ struct Channel {
   }
 
   DEVICE Normaliser normaliser() const {
-    if (kInplace) return {0, is_invertible() ? 1 / weight : 0};
+    // Below a quarter of a step, a rebuilt value would be further off than zero is.
+    if (kInplace) return {0, is_within_rounding(0.25) ? 0 : 1 / weight};
     return {mean - Acc(mean), inv_std};
   }
 };

@@ -115,6 +115,18 @@ def test_inplace_tells_of_a_weight_that_it_cannot_invert(device, weight):
     assert all(t.grad.isfinite().all() for t in (x, layer.weight, layer.bias))
 
 
+def test_inplace_weight_near_the_rounding_of_its_bias_still_trains(device):
+    layer = make_layer(3, device, inplace=True)
+    nn.init.constant_(layer.weight, 0.9 * torch.finfo(torch.bfloat16).eps * 1.5)
+    nn.init.constant_(layer.bias, 1.5)
+    x = random(20_000, 3, device=device, dtype=torch.bfloat16)
+    exact = oracle.batch_norm([x], [x], layer.weight, layer.bias)
+    with pytest.warns(RuntimeWarning, match="too small beside its bias"):
+        layer(x.clone()).cpu().backward(x.cpu())
+    # The output's rounding errors are a fifth of a deviation each, and average out.
+    assert_close(layer.weight.grad, exact.grad_weight[0], dtype=x.dtype)
+
+
 def test_inplace_halves_the_activations_kept(device):
     convs = [nn.Conv2d(16, 16, 3, padding=1, device=device) for _ in range(8)]
     x = random(8, 16, 32, 32, device=device)

@@ -67,10 +67,11 @@ class _Channels:
         self.unit = inv_std
         if options.inplace:
             info = torch.finfo(x.dtype)
-            self.lost = gain.abs() <= (info.eps * shift.abs()).clamp(min=info.tiny)
+            step = info.eps * shift.abs()
+            self.lost = gain.abs() <= step.clamp(min=info.tiny)
             self.bias = _column(shift, x)
             self.remainder = torch.zeros_like(shift)
-            self.unit = torch.where(self.lost, 0, 1 / gain)
+            self.unit = torch.where(gain.abs() <= (step / 4).clamp(min=info.tiny), 0, 1 / gain)
 
     def apply(self, deviation: Tensor) -> Tensor:
         return (deviation * self.scale).add_(self.offset)

@@ -92,8 +92,8 @@ def warn_of_lost_channel(channel: int) -> None:
     warnings.warn(
         f"a SyncBatchNorm with inplace=True has a weight of zero (or one too small beside its "
         f"bias for the input's type) in channel {channel}. The input cannot be rebuilt from the "
-        "output there, so that weight gets a gradient of 0 and will not train. Use inplace=False "
-        "for this layer, or start its weights away from zero",
+        "output there, so that weight's gradient is noisy or 0. Use inplace=False for this layer, "
+        "or start its weights away from zero",
         RuntimeWarning,
         stacklevel=1,
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, float32, float64
 
 from .._batch_norm import layout
-from .._batch_norm.steps import PIECEWISE, Options, Steps
+from .._batch_norm.steps import PIECEWISE, Options, Steps, has_mask
 from .._torch_private import current_device, current_stream, empty_cuda
 from .batch_norm_plan import THREADS, plan
 from .batch_norm_programs import FIELDS, GEOMETRY, Variant, program
@@ -89,7 +89,7 @@ class Launcher:
         if for_backward:
             if sums is None:
                 stats = empty_cuda((2 * self.channels,), _UNIT, float64)
-            if residual is not None and activation in PIECEWISE:
+            if has_mask(residual, activation, for_backward):
                 mask = empty_cuda((layout.mask_bytes(input),), _UNIT, torch.uint8)
                 if clear_mask:
                     mask.zero_()
