@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._checks import check_eps, check_input, check_number, check_tensor
 from .._known_calls import KnownCalls
 from .._torch_private import direct_apply
 from .._tracing import needs_custom_ops, needs_torch_ops
 from . import backend, formulas, ops
-from .autograd import LayerNormFunction
-from .steps import Options, Steps, contiguous
+from .autograd import Call, LayerNormFunction
+from .steps import Options, contiguous
 
 _apply = direct_apply(LayerNormFunction)
-_known_calls: KnownCalls[tuple[Steps, Options, bool]] = KnownCalls()
+_known_calls: KnownCalls[Call] = KnownCalls()
 _PER_COLUMN = "a value for each element of the input's last dimension"
 _MAX_WIDTH = 2**30  # Columns are 32-bit in the kernels.
 
@@ -69,21 +70,19 @@ def dropout_residual_layer_norm(
         return _with_torch_ops(*tensors, _Settings(*settings))
 
     is_eager, key = not needs_custom_ops(input), (settings, torch.is_grad_enabled())
-    prepared = _known_calls.find(tensors, key) if is_eager else None
-    if prepared is None:
+    call = _known_calls.find(tensors, key) if is_eager else None
+    if call is None:
         check_settings(p, eps, mode)
         _check_tensors(*tensors)
         tensors = contiguous(*tensors)
-        steps: Any = backend.select(input) if is_eager else ops
-        prepared = steps, *_decide(tensors, _Settings(*settings))
+        call = _decide(tensors, _Settings(*settings), is_eager)
         if is_eager:
-            _known_calls.add(tensors, key, prepared)
+            _known_calls.add(tensors, key, call)
 
-    steps, options, drops = prepared
     # A tensor from torch's generator: it follows manual_seed, graph replays and checkpointing.
-    seed = torch.randint(2**62, (1,), device=input.device) if drops else None
-    call = steps, options, seed, prenorm, return_stats
-    outputs = _apply(*tensors, call) if is_eager else LayerNormFunction.apply(*tensors, call)
+    seed = torch.randint(2**62, (1,), device=input.device) if call.options.drops else None
+    arguments = *tensors, (seed, call)
+    outputs = _apply(*arguments) if is_eager else LayerNormFunction.apply(*arguments)
 
     if not (prenorm or return_mask or return_stats):
         return outputs[0]
@@ -125,20 +124,28 @@ def _dropout(s: _Settings) -> tuple[bool, float]:
     return drops, 1.0 if s.training else 1.0 - s.p
 
 
-def _decide(tensors: tuple[Any, ...], s: _Settings) -> tuple[Options, bool]:
-    """What forward and backward compute, and whether they need a seed."""
+def _decide(tensors: tuple[Any, ...], s: _Settings, is_eager: bool) -> Call:
+    """What forward and backward compute."""
     input, residual, _, _, input_bias = tensors
     drops, scale = _dropout(s)
     z_dtype = input.dtype if residual is None else residual.dtype
     z_dtype = torch.float32 if s.residual_in_fp32 else z_dtype
     is_added_to = residual is not None or input_bias is not None
     z_is_input = not (is_added_to or drops) and scale == 1 and z_dtype is input.dtype
-    for_backward = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in tensors
-    )
+    gradients = [t.dtype if t is not None and t.requires_grad else None for t in tensors]
+    for_backward = torch.is_grad_enabled() and gradients != [None] * 5
     wants_z = s.prenorm or (for_backward and not z_is_input)
     wants_stats = for_backward or s.return_stats
-    return Options(s.p, scale, s.eps, s.rms, z_dtype, wants_z, s.return_mask, wants_stats), drops
+    options = Options(drops, s.p, scale, s.eps, s.rms, z_dtype, wants_z, s.return_mask, wants_stats)
+    steps: Any = backend.select(input, tensors[1:], options) if is_eager else ops
+
+    # With nothing between them, the input and the residual have one gradient.
+    is_shared = not drops and scale == 1 and gradients[0] == gradients[1]
+    if is_shared:
+        gradients[1] = None
+    # Double backward reaches the inputs through z. torch.compile has none.
+    returns_z = s.prenorm or (wants_z and not is_dynamo_compiling())
+    return Call(steps, options, returns_z, s.return_stats, input.dtype, tuple(gradients), is_shared)
 
 
 def _with_torch_ops(

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from .._checks import accumulator
+from .._custom_ops import define
 from . import backend
 from .steps import GradientTypes, Options, contiguous
 
@@ -24,14 +24,14 @@ def _spread(results: list[Tensor], wanted: Sequence[bool]) -> list[Any]:
     return [results[sum(wanted[:i])] if wanted[i] else None for i in range(len(wanted))]
 
 
-@custom_op("syncnorm::layer_norm_forward", mutates_args=())
-def _forward(
+def _run_forward(
     input: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     input_bias: Tensor | None,
     seed: Tensor | None,
+    drops: bool,
     p: float,
     scale: float,
     eps: float,
@@ -41,13 +41,13 @@ def _forward(
     wants_mask: bool,
     wants_stats: bool,
 ) -> list[Tensor]:
-    options = Options(p, scale, eps, rms, z_dtype, wants_z, wants_mask, wants_stats)
+    options = Options(drops, p, scale, eps, rms, z_dtype, wants_z, wants_mask, wants_stats)
     x, residual, weight, bias, input_bias = contiguous(input, residual, weight, bias, input_bias)
-    return _present(backend.select(x).forward(x, residual, weight, bias, input_bias, seed, options))
+    steps = backend.select(x, (residual, weight, bias, input_bias), options)
+    return _present(steps.forward(x, residual, weight, bias, input_bias, seed, options))
 
 
-@_forward.register_fake
-def _(input: Tensor, *arguments: Any) -> list[Tensor]:
+def _fake_forward(input: Tensor, *arguments: Any) -> list[Tensor]:
     options = Options(*arguments[5:])
     results = [input.new_empty(input.shape)]
     if options.wants_z:
@@ -58,6 +58,9 @@ def _(input: Tensor, *arguments: Any) -> list[Tensor]:
         rows = input.numel() // input.shape[-1]
         results.append(input.new_empty((2, rows), dtype=accumulator(input.dtype)))
     return results
+
+
+_forward = define("layer_norm_forward", _run_forward, _fake_forward)
 
 
 def forward(
@@ -73,8 +76,7 @@ def forward(
     return _spread(results, (True, options.wants_z, options.wants_mask, options.wants_stats))
 
 
-@custom_op("syncnorm::layer_norm_backward", mutates_args=())
-def _backward(
+def _run_backward(
     grad_output: Tensor,
     grad_z: Tensor | None,
     z: Tensor,
@@ -90,17 +92,20 @@ def _backward(
     bias_type: torch.dtype | None,
     input_bias_type: torch.dtype | None,
 ) -> list[Tensor]:
-    options = Options(p, scale, 0.0, rms, z.dtype, False, False, False)
+    options = Options(seed is not None, p, scale, 0.0, rms, z.dtype, False, False, False)
     types = input_type, residual_type, weight_type, bias_type, input_bias_type
     dy, grad_z, z, weight, stats = contiguous(grad_output, grad_z, z, weight, stats)
-    return _present(backend.select(z).backward(dy, grad_z, z, weight, stats, seed, options, types))
+    steps = backend.select(dy, (None, weight, None, None), options)
+    return _present(steps.backward(dy, grad_z, z, weight, stats, seed, options, types))
 
 
-@_backward.register_fake
-def _(grad_output: Tensor, *arguments: Any) -> list[Tensor]:
+def _fake_backward(grad_output: Tensor, *arguments: Any) -> list[Tensor]:
     shapes = [grad_output.shape] * 2 + [grad_output.shape[-1:]] * 3
     wanted = zip(shapes, arguments[-5:], strict=True)
     return [grad_output.new_empty(shape, dtype=t) for shape, t in wanted if t is not None]
+
+
+_backward = define("layer_norm_backward", _run_backward, _fake_backward)
 
 
 def backward(

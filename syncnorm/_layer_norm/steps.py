@@ -10,8 +10,9 @@ GradientTypes = tuple[torch.dtype | None, ...]
 
 
 class Options(NamedTuple):
-    """Decided once and shared by forward and backward. There is dropout if there is a seed."""
+    """Decided once and shared by forward and backward."""
 
+    drops: bool  # Only then is there a seed.
     p: float
     scale: float  # Of the elements that are kept.
     eps: float
