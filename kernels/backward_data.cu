@@ -42,7 +42,8 @@ DEVICE void backward_data(const Arguments& a) {
       walk, all_aligned(a.grad_output, a.saved, a.grad_input),
       [&](const Position& at) {
         Loaded loaded = {at.load<Cache::kStream>(a.grad_output)};
-        if (kTraining || kActivation != Activation::none) loaded.saved = at.load<Cache::kStream>(a.saved);
+        // Not needed again either, but streaming both is 1% slower.
+        if (kTraining || kActivation != Activation::none) loaded.saved = at.load<Cache::kKeep>(a.saved);
         return loaded;
       },
       [&] {

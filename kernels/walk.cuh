@@ -166,6 +166,9 @@ template <int kTensors, Order kOrder, class Walk, class Load, class Prepare, cla
 DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare, Use use,
                      Settle settle) {
   constexpr int kDepth = Walk::kLoads / kTensors;
+  // Vectors used between refills: fewer keep more loads in flight, but single ones wait on others.
+  constexpr int kRefill = kDepth > 2 ? 2 : 1;
+  static_assert(kDepth % kRefill == 0);
   int whole = aligned ? walk.steps : 0;
   while (whole > 0 && walk.at(whole - 1, true).offset + kLanes > walk.g.total) --whole;
 
@@ -173,19 +176,22 @@ DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare,
     return walk.at(kOrder == Order::kForwards ? i : whole - 1 - i, true);
   };
   decltype(load(at(0))) held[kDepth];
-  const auto fetch = [&](int first) {
-#pragma unroll
-    for (int k = 0; k < kDepth; ++k)
-      if (first + k < whole) held[k] = load(at(first + k));
+  const auto fetch = [&](int first, int k) {
+    if (first + k < whole) held[k] = load(at(first + k));
   };
 
-  fetch(0);
+#pragma unroll
+  for (int k = 0; k < kDepth; ++k) fetch(0, k);
   prepare();
   for (int first = 0; first < whole; first += kDepth) {
 #pragma unroll
-    for (int k = 0; k < kDepth; ++k)
-      if (first + k < whole) use(at(first + k), held[k]);
-    fetch(first + kDepth);
+    for (int part = 0; part < kDepth; part += kRefill) {
+#pragma unroll
+      for (int k = part; k < part + kRefill; ++k)
+        if (first + k < whole) use(at(first + k), held[k]);
+#pragma unroll
+      for (int k = part; k < part + kRefill; ++k) fetch(first + kDepth, k);
+    }
     settle();
   }
 #pragma unroll 1
