@@ -7,8 +7,6 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import Tensor
 
-from ._tracing import needs_custom_ops
-
 Group: TypeAlias = "dist.ProcessGroup"
 
 _AVAILABLE = dist.is_available()
@@ -84,11 +82,13 @@ def _nccl_call(group: Group, tensor: Tensor) -> tuple[Callable[..., Any], Any] |
     return backend.allreduce, options
 
 
-def all_reduce(sums: Tensor, group: Group, layer: str | None, direction: str) -> None:
-    """Adds up a 2C+1 buffer over the group, in place."""
+def all_reduce(
+    sums: Tensor, group: Group, layer: str | None, direction: str, is_eager: bool = True
+) -> None:
+    """Adds up a 2C+1 buffer over the group, in place. Unless `is_eager`, a tracer can see it."""
     if watcher is not None:
         watcher(group, layer, direction, sums.numel() // 2)
-    if sums.is_cuda and not needs_custom_ops(sums):
+    if is_eager and sums.is_cuda:
         try:
             call = _nccl_calls[group]
         except KeyError:

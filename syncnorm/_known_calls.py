@@ -5,6 +5,7 @@ tenth of a layer's time.
 """
 
 from collections.abc import Callable, Hashable
+from itertools import compress
 from typing import Any, Generic, TypeVar
 
 from ._torch_private import current_device, tensor_guard
@@ -21,20 +22,21 @@ class KnownCalls(Generic[Prepared]):
     """
 
     def __init__(self) -> None:
-        self._calls: dict[Hashable, tuple[Callable[..., bool], Prepared]] = {}
+        self._calls: dict[Hashable, tuple[Callable[..., bool], list[bool], Prepared]] = {}
 
     def find(self, tensors: tuple[Any, ...], settings: Hashable) -> Prepared | None:
         try:
-            guard, prepared = self._calls[_key(tensors, settings)]
+            guard, present, prepared = self._calls[_key(tensors, settings)]
         except (KeyError, TypeError, RuntimeError):  # Bad arguments may have no hash or shape.
             return None
-        return prepared if guard(*[t for t in tensors if t is not None]) else None
+        return prepared if guard(*compress(tensors, present)) else None
 
     def add(self, tensors: tuple[Any, ...], settings: Hashable, prepared: Prepared) -> None:
         if len(self._calls) >= _MOST_CALLS:
             self._calls.clear()
-        guard = tensor_guard(*[t for t in tensors if t is not None])
-        self._calls[_key(tensors, settings)] = guard, prepared
+        present = [tensor is not None for tensor in tensors]
+        guard = tensor_guard(*compress(tensors, present))
+        self._calls[_key(tensors, settings)] = guard, present, prepared
 
 
 def _key(tensors: tuple[Any, ...], settings: Hashable) -> Hashable:

@@ -58,5 +58,10 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python wrapper, which only serves functorch."""
+    """`function.apply` without the Python wrapper, which only serves functorch.
+
+    Also has the engine call `function.backward` without the wrapper that looks it up.
+    """
+    if node := vars(function).get("_backward_cls"):
+        node.apply = function.backward
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

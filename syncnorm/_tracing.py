@@ -14,6 +14,20 @@ def _is_really_exporting() -> bool:
     return is_exporting()
 
 
+def is_unwatched(input: Tensor) -> bool:
+    """Whether kernels can be launched directly. A call that is watched gets our custom ops, as
+    under torch.compile, a dispatch mode, a tensor subclass or the meta device, or else torch's."""
+    return not (
+        is_dynamo_compiling()
+        or type(input) is not Tensor
+        or input.is_meta
+        or count_dispatch_modes()
+        or is_exporting()
+        or is_jit_tracing()
+        or under_functorch()
+    )
+
+
 def needs_torch_ops(input: object) -> bool:
     """Export, jit.trace, fx and torch.func get torch's own ops, which need no syncnorm to run."""
     if is_dynamo_compiling():
@@ -21,16 +35,6 @@ def needs_torch_ops(input: object) -> bool:
     return is_exporting() or is_jit_tracing() or isinstance(input, Proxy) or under_functorch()
 
 
-def needs_custom_ops(input: Tensor) -> bool:
-    """torch.compile, dispatch modes, tensor subclasses and meta tensors get our custom ops."""
-    return (
-        is_dynamo_compiling()
-        or type(input) is not Tensor
-        or count_dispatch_modes() > 0
-        or input.is_meta
-    )
-
-
 def wants_double_backward() -> bool:
     """Inside a backward: whether it runs with `create_graph=True`."""
-    return not is_dynamo_compiling() and torch.is_grad_enabled()
+    return torch.is_grad_enabled() and not is_dynamo_compiling()

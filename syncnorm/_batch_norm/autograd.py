@@ -23,12 +23,12 @@ class SyncBatchNormFunction(torch.autograd.Function):
         call: tuple[Steps, Options, "Group | None", str | None, tuple[Any, Any, Any]],
     ) -> Tensor:
         steps, options, group, name, running = call
-        sums = None
+        sums, is_eager = None, steps is not ops
         if options.training:
             sums = steps.local_stats(input, running[2])
             if group is not None:
-                all_reduce(sums, group, name, "forward")
-        overwrite = options.inplace and steps is not ops
+                all_reduce(sums, group, name, "forward", is_eager)
+        overwrite = options.inplace and is_eager
         output, stats, gate = steps.affine(
             input, sums, weight, bias, residual, running, options, overwrite
         )
@@ -45,10 +45,11 @@ class SyncBatchNormFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         steps, options, group, name = ctx.call
         saved, stats, weight, bias, gate = ctx.saved_tensors
-        needs_input, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
+        needs_input, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
         if wants_double_backward():
             return differentiable_backward(ctx, grad_output, saved, stats, weight, bias, gate)
-        if steps is not ops:
+        is_eager = steps is not ops
+        if is_eager:
             grad_output = layout.match(grad_output, saved)
 
         grad_input = grad_weight = grad_bias = sums = None
@@ -60,13 +61,13 @@ class SyncBatchNormFunction(torch.autograd.Function):
                 grad_output = gated
         # Even if this rank needs no input gradient: another rank may.
         if group is not None:
-            all_reduce(sums, group, name, "backward")  # type: ignore[arg-type]
+            all_reduce(sums, group, name, "backward", is_eager)  # type: ignore[arg-type]
         if needs_input:
             sums = sums if options.training else None
             grad_input = steps.backward_data(
                 grad_output, saved, stats, sums, weight, bias, options, gate is not None
             )
         gradients = grad_input, grad_weight, grad_bias, grad_output if needs_residual else None
-        if steps is ops and group is not None and not needs_input:
+        if not is_eager and group is not None and not needs_input:
             gradients = ops.after(gradients, sums)  # type: ignore[arg-type]
         return *gradients, None

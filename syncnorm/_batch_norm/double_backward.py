@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._distributed import Group, all_reduce
+from .._tracing import is_unwatched
 from . import layout
 from .steps import PIECEWISE
 
@@ -19,7 +20,7 @@ class _AllReduce(torch.autograd.Function):
     ) -> Tensor:
         ctx.call = group, name, len(anchors)
         total = sums.clone(memory_format=torch.contiguous_format)
-        all_reduce(total, group, name, "double backward")
+        all_reduce(total, group, name, "double backward", is_unwatched(total))
         return total
 
     @staticmethod

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import _distributed
 from .._known_calls import KnownCalls
 from .._torch_private import direct_apply, in_backward
-from .._tracing import needs_custom_ops, needs_torch_ops
+from .._tracing import is_unwatched, needs_torch_ops
 from . import backend, layout, ops
 from .autograd import SyncBatchNormFunction
 from .checks import check_activation, check_arguments
@@ -63,14 +63,14 @@ def batch_norm(
     group: "_distributed.Group | None",
     name: str | None,
 ) -> Tensor:
-    if needs_torch_ops(input):
-        return _with_torch_ops(input, weight, bias, residual, running, options, group)
-    is_eager = not needs_custom_ops(input)
+    is_eager = is_unwatched(input)
     if is_eager and not in_backward():
         steps = _known_calls.find((input, weight, bias, residual, *running), options)
         if steps is not None:
             return _apply(input, weight, bias, residual, (steps, options, group, name, running))
 
+    if needs_torch_ops(input):
+        return _with_torch_ops(input, weight, bias, residual, running, options, group)
     if is_dynamo_compiling() and group is not None and _distributed.watcher is not None:
         return torch.compiler.disable(batch_norm, reason="syncnorm's debug mode runs eagerly")(
             input, weight, bias, residual, running, options, group, name

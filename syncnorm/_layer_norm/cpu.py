@@ -5,7 +5,11 @@ from torch import Tensor
 
 from .._checks import accumulator
 from . import formulas
-from .steps import GradientTypes, Options, drop_threshold
+from .steps import SEEDS, GradientTypes, Options, drop_threshold
+
+
+def draw_seed(input: Tensor) -> Tensor:
+    return torch.randint(SEEDS, (1,), device=input.device)
 
 
 def _keep_mask(seed: Tensor | None, like: Tensor, p: float) -> Tensor | None:

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from .._checks import check_eps, check_input, check_number, check_tensor
 from .._known_calls import KnownCalls
 from .._torch_private import direct_apply
-from .._tracing import needs_custom_ops, needs_torch_ops
+from .._tracing import is_unwatched, needs_torch_ops
 from . import backend, formulas, ops
 from .autograd import Call, LayerNormFunction
 from .steps import Options, contiguous
@@ -66,12 +66,11 @@ def dropout_residual_layer_norm(
     tensors = input, residual, weight, bias, input_bias
     # The fields of `_Settings`, as a plain tuple: it is quicker to make.
     settings = p, eps, training, mode, prenorm, residual_in_fp32, rms, return_mask, return_stats
-    if needs_torch_ops(input):
-        return _with_torch_ops(*tensors, _Settings(*settings))
-
-    is_eager, key = not needs_custom_ops(input), (settings, torch.is_grad_enabled())
+    is_eager, key = is_unwatched(input), (settings, torch.is_grad_enabled())
     call = _known_calls.find(tensors, key) if is_eager else None
     if call is None:
+        if needs_torch_ops(input):
+            return _with_torch_ops(*tensors, _Settings(*settings))
         check_settings(p, eps, mode)
         _check_tensors(*tensors)
         tensors = contiguous(*tensors)
@@ -79,8 +78,7 @@ def dropout_residual_layer_norm(
         if is_eager:
             _known_calls.add(tensors, key, call)
 
-    # A tensor from torch's generator: it follows manual_seed, graph replays and checkpointing.
-    seed = torch.randint(2**62, (1,), device=input.device) if call.options.drops else None
+    seed = call.steps.draw_seed(input) if call.options.drops else None
     arguments = *tensors, (seed, call)
     outputs = _apply(*arguments) if is_eager else LayerNormFunction.apply(*arguments)
 

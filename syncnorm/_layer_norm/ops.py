@@ -1,7 +1,6 @@
 """The layer norm's steps as custom ops, for torch.compile. See `Steps` for the contract.
 
-An op cannot return None, so it returns a list of just the results that were asked for. The seed
-is drawn outside: drawn inside, two calls on one input would be merged and share a mask.
+An op cannot return None, so it returns a list of just the results that were asked for.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,8 +11,11 @@ from torch import Tensor
 
 from .._checks import accumulator
 from .._custom_ops import define
-from . import backend
+from . import backend, cpu
 from .steps import GradientTypes, Options, contiguous
+
+# By torch's own op: in one of ours, two calls on one input would be merged and share a mask.
+draw_seed = cpu.draw_seed
 
 
 def _present(results: Iterable[Tensor | None]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""The two steps of the fused layer norm: what a backend must do."""
+"""The steps of the fused layer norm: what a backend must do."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -7,6 +7,8 @@ from torch import Tensor
 
 # Of the input, residual, weight, bias and input-bias gradients; None for one that is not needed.
 GradientTypes = tuple[torch.dtype | None, ...]
+
+SEEDS = 2**62
 
 
 class Options(NamedTuple):
@@ -34,6 +36,12 @@ def contiguous(*tensors: Tensor | None) -> tuple[Any, ...]:
 
 class Steps(Protocol):
     """Arguments are trusted: they are checked and contiguous."""
+
+    def draw_seed(self, input: Tensor, /) -> Tensor:
+        """An int64 below `SEEDS`, from torch's generator for the input's device.
+
+        As a tensor, it follows manual_seed, graph replays and checkpointing.
+        """
 
     def forward(
         self,

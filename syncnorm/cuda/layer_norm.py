@@ -1,4 +1,4 @@
-"""The layer norm's two steps on CUDA. See `Steps` for the contract.
+"""The layer norm's steps on CUDA. See `Steps` for the contract.
 
 Small calls are bound by the host, so all that follows from shape and type is worked out once.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._checks import accumulator
-from .._layer_norm.steps import GradientTypes, Options, Steps, drop_threshold
+from .._layer_norm.steps import SEEDS, GradientTypes, Options, Steps, drop_threshold
 from .._torch_private import current_device, current_stream, empty_cuda
 from . import layer_norm_programs as programs
 from .compiler import Program
@@ -88,6 +88,11 @@ class Launcher:
             column_sums = _column_sums_kernel(self.device, self.dtype, parameters)
         launch = _Launch(kernel, min(-(-self.rows // block_rows), most), column_sums)
         return self.backwards.setdefault((aligned, has_grad_z, types), launch)
+
+    def draw_seed(self, input: Tensor) -> Tensor:
+        return empty_cuda(_UNIT, _UNIT, torch.int64).random_(
+            SEEDS
+        )  # A quicker torch.randint.
 
     def forward(
         self,
