@@ -5,6 +5,7 @@ import gc
 import itertools
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -149,10 +150,12 @@ def gpu_time(calls: Sequence[Call], replays: int = 9) -> float:
 
 
 def wall_times(calls: Mapping[str, Call], rounds: int = 40) -> dict[str, float]:
-    """Median microseconds per call. The calls are interleaved, since host timings drift."""
+    """Median microseconds per call. The calls are interleaved, since host timings drift, and
+    shuffled, since each is slowed by what the one before left in the caches."""
     times: dict[str, list[float]] = {name: [] for name in calls}
+    generator = random.Random(0)  # Every rank must take the same order.
     for _ in range(3 + rounds):
-        for name, call in calls.items():
+        for name, call in generator.sample(list(calls.items()), len(calls)):
             torch.cuda.synchronize()
             begin = time.perf_counter()
             call()
