@@ -5,6 +5,8 @@ import pytest
 import torch
 from batch_norm_case import check, make_layer
 from oracle import assert_close, channels_last, random
+from test_layer_norm import check as check_layer_norm
+from test_layer_norm import make as layer_norm_tensors
 
 from syncnorm import _known_calls, _torch_private
 from syncnorm._batch_norm import functional
@@ -45,6 +47,14 @@ def test_layer_norm_on_one_shape_with_other_strides_and_needs(device):
         if needs_grad:
             output.backward(other), exact.backward(other.double())
             assert_close(leaves[0].grad, leaves[1].grad)
+
+
+def test_layer_norm_on_one_shape_with_other_alignments_and_results_used(device):
+    for offset, use in [(0, "both"), (1, "both"), (0, "z"), (1, "z"), (0, "both")]:
+        tensors = layer_norm_tensors((6, 96), device)
+        tensors["input"] = random(6 * 96 + offset, device=device)[offset:].view(6, 96)
+        grad = random(6 * 96 + offset, device=device, seed=7)[offset:].view(6, 96)
+        check_layer_norm(tensors, grad=grad, use=use, p=0.1)
 
 
 def test_what_autocast_allows_is_refused_outside_it(device):

@@ -4,6 +4,8 @@ import torch
 from oracle import assert_close, random
 from torch import nn
 
+import syncnorm
+
 
 def conv_net(device, dtype=torch.float64):
     torch.manual_seed(1)
@@ -13,6 +15,11 @@ def conv_net(device, dtype=torch.float64):
         nn.Conv2d(8, 2, 1),
     ]
     return nn.Sequential(*layers).to(device, dtype)
+
+
+def fused_net(job):
+    torch.compiler.reset()  # The cases of a launch share a process.
+    return syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(conv_net(job.device)))
 
 
 def batches(job, step, dtype=torch.float64, sizes=(2, 5)):

@@ -90,9 +90,7 @@ class Launcher:
         return self.backwards.setdefault((aligned, has_grad_z, types), launch)
 
     def draw_seed(self, input: Tensor) -> Tensor:
-        return empty_cuda(_UNIT, _UNIT, torch.int64).random_(
-            SEEDS
-        )  # A quicker torch.randint.
+        return empty_cuda(_UNIT, _UNIT, torch.int64).random_(SEEDS)  # A quicker torch.randint.
 
     def forward(
         self,

@@ -7,14 +7,7 @@ from batch_norm_case import check, expect, make_layer
 from oracle import assert_close, random
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from whole_batch import assert_same_state, conv_net, train_beside
-
-import syncnorm
-
-
-def fused_net(job):
-    torch.compiler.reset()
-    return syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(conv_net(job.device)))
+from whole_batch import assert_same_state, conv_net, fused_net, train_beside
 
 
 def case_full_graph_inside_ddp_with_dynamic_shapes(job):

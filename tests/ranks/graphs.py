@@ -11,18 +11,13 @@ from whole_batch import (
     assert_same_state,
     batches,
     conv_net,
+    fused_net,
     loss_of,
     reference_backward,
     train_beside,
 )
 
-import syncnorm
-
 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-
-
-def fused_net(job):
-    return syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(conv_net(job.device)))
 
 
 def case_whole_ddp_step(job):
