@@ -67,6 +67,7 @@ def start(
         dist.init_process_group("nccl")
     else:
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    torch.manual_seed(dist.get_rank())
     from torch._inductor import config
 
     config.autotune_local_cache = False
@@ -109,12 +110,13 @@ def row(label: str, cells: Sequence[Any]) -> None:
 def check(
     name: str, results: Sequence[Tensor], exact: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
-    """A wrong result ends the run, unless it is stock's: that overflows in float16 NCHW."""
+    """A wrong result of ours ends the run. One of torch's own batch norms is only reported: in 16
+    bits and NCHW, their sums over millions of elements can overflow or drift."""
     for index, (result, wanted) in enumerate(zip(results, exact, strict=True)):
         error = float(((result - wanted).norm() / wanted.norm()).detach())
         if not error <= _TOLERANCES[dtype]:
             message = f"{name}: result {index} is off by {error:.1e}"
-            if not name.startswith("stock"):
+            if not name.startswith(("stock", "local")):
                 raise ArithmeticError(message)
             say(f"WRONG: {message}")
 
