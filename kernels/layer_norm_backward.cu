@@ -19,7 +19,27 @@ enum Parameter { kWeight, kBias, kInputBias, kParameters };
 
 DEVICE constexpr bool is_needed(int parameter) { return NEEDED_PARAMETERS >> parameter & 1; }
 
-using ColumnSums = Acc[kParameters][kChunks][kLanes];
+// A thread's sums over its rows. Those that would spill from its registers are in shared memory.
+struct ColumnSums {
+  static constexpr int kPerVector = kVectorBytes / sizeof(Acc);
+  Acc in_registers[kParameters][kChunks][kLanes] = {};
+
+  DEVICE ColumnSums() {
+#pragma unroll
+    for (int i = 0; i < SHARED_SUMS * kChunks * kLanes; ++i) in_shared(i) = 0;
+  }
+
+  DEVICE Acc& operator()(int parameter, int chunk, int lane) {
+    const int place = __popc(NEEDED_PARAMETERS >> (parameter + 1));  // Among the needed, from the last.
+    if (!is_needed(parameter) || place >= SHARED_SUMS) return in_registers[parameter][chunk][lane];
+    return in_shared((place * kChunks + chunk) * kLanes + lane);
+  }
+
+  static DEVICE Acc& in_shared(int i) {
+    extern __shared__ __align__(kVectorBytes) Acc vectors[][kThreads][kPerVector];
+    return vectors[i / kPerVector][threadIdx.x][i % kPerVector];
+  }
+};
 
 // Adds up the block's rows in a fixed order, and moves the sums to (or onto) its partials.
 DEVICE void flush(const Arguments& a, int segment, bool is_first, ColumnSums& sums) {
@@ -35,8 +55,8 @@ DEVICE void flush(const Arguments& a, int segment, bool is_first, ColumnSums& su
       __syncthreads();
 #pragma unroll
       for (int j = 0; j < kLanes; ++j) {
-        entry(threadIdx.x / kRowThreads, threadIdx.x % kRowThreads * kLanes + j) = sums[p][k][j];
-        sums[p][k][j] = 0;
+        entry(threadIdx.x / kRowThreads, threadIdx.x % kRowThreads * kLanes + j) = sums(p, k, j);
+        sums(p, k, j) = 0;
       }
       __syncthreads();
       for (int i = threadIdx.x; i < kColumns; i += kThreads) {
@@ -73,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const int64 stride = int64(gridDim.x) * kBlockRows;
   const uint64 seed = kDropout ? *problem.seed : 0;
   const Acc share = problem.share;
-  ColumnSums sums = {};
+  ColumnSums sums;
 
   int turn = 0;
   for (int64 first = int64(blockIdx.x) * kBlockRows; first < problem.rows; first += stride) {
@@ -129,14 +149,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
         for_lanes(place, k, [&](int j, Acc normalised, Acc g) {
           gradient[j] = (g - means.first - normalised * means.second) * rstd;
           if (HAS_GRAD_Z) gradient[j] += Acc(from_z[j]);
-          sums[kWeight][k][j] += Acc(grad_output[k][j]) * normalised;
-          sums[kBias][k][j] += Acc(grad_output[k][j]);
+          sums(kWeight, k, j) += Acc(grad_output[k][j]) * normalised;
+          sums(kBias, k, j) += Acc(grad_output[k][j]);
         });
         place.store(a.grad_residual, Chunk<Residual>::of(gradient));
         apply_dropout(problem, seed, place, gradient);
         place.store(a.grad_input, Chunk<Input>::of(gradient));
 #pragma unroll
-        for (int j = 0; j < kLanes; ++j) sums[kInputBias][k][j] += gradient[j];
+        for (int j = 0; j < kLanes; ++j) sums(kInputBias, k, j) += gradient[j];
       }
       if (kLooped) flush(a, segment, first < stride, sums);
     }

@@ -56,7 +56,7 @@ def test_batch_norm_compiles_for_both_layouts(kernel, dtype, features):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width"), list(itertools.product(FLOATS, [7, 4096, 65537])), ids=str
+    ("dtype", "width"), list(itertools.product(FLOATS, [7, 4096, 12288, 65537])), ids=str
 )
 def test_layer_norm_compiles(dtype, width):
     z = torch.float32 if width == 7 else dtype
@@ -65,7 +65,7 @@ def test_layer_norm_compiles(dtype, width):
     )
     for program in [
         layer_norm_programs.forward_program(rows, dtype, dtype, True)[0],
-        layer_norm_programs.backward_program(rows, True, (dtype,) * 3)[0],
+        layer_norm_programs.backward_program(rows, True, (dtype,) * 3, 228 << 10)[0],
         layer_norm_programs.column_sums_program(dtype, (dtype,) * 3),
     ]:
         code = build(program, assert_fields("Arguments", layer_norm_programs.FIELDS[program.name]))

@@ -151,6 +151,11 @@ def test_only_some_gradients(device, name):
     check(make((6, 96), device), frozen=[other for other in NAMES if other != name])
 
 
+@pytest.mark.parametrize("frozen", [[], ["weight"], ["bias"], ["input_bias"]], ids=str)
+def test_many_rows_whose_column_sums_outgrow_the_registers(device, frozen):
+    check(make((300, 10_000), device), p=0.1, frozen=frozen)
+
+
 @pytest.mark.parametrize("which", [*NAMES, "grad"])
 def test_strided_and_misaligned_tensors(device, which):
     def shifted(t):

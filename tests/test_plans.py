@@ -28,12 +28,22 @@ def test_batch_norm_plan_covers_the_tensor(outer, channels, inner, lanes, multip
     assert (g.steps - 1) * per_step < needed <= g.steps * per_step
 
 
-@given(sizes, lanes, st.integers(4, 16))
-def test_layer_norm_plans_hold_the_row(vectors, lanes, bytes_per_column):
-    for p in (
-        layer_norm_plan.forward_plan(vectors),
-        layer_norm_plan.backward_plan(vectors, lanes, bytes_per_column),
-    ):
+@settings(max_examples=500)
+@given(
+    st.integers(1, 5000) | sizes,
+    st.sampled_from([(8, 4, 4), (4, 6, 4), (4, 8, 4), (2, 16, 8)]),
+    st.integers(0, 3),
+    st.sampled_from([64 << 10, 100 << 10, 228 << 10]),
+)
+def test_layer_norm_plans_hold_the_row(vectors, types, sums, shared_bytes):
+    lanes, row_bytes, sum_bytes = types
+    b = layer_norm_plan.backward_plan(vectors, lanes, row_bytes, sums, sum_bytes, shared_bytes)
+    assert b.shared_sums <= sums
+    assert b.shared_bytes == b.shared_sums * b.threads * b.chunks * lanes * sum_bytes
+    # The flush takes a padded value for each lane, and the driver 1 KiB.
+    fixed_bytes = b.threads * lanes * sum_bytes * 33 // 32 + 1024
+    assert (b.shared_bytes + fixed_bytes) * b.backward_blocks_per_sm < shared_bytes
+    for p in (layer_norm_plan.forward_plan(vectors), b):
         assert p.looped or p.row_threads * p.chunks >= vectors
         assert p.threads % 32 == 0 and p.threads <= 1024
         assert p.row_threads % 32 == 0 or 32 % p.row_threads == 0

@@ -41,6 +41,11 @@ def multiprocessors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def shared_memory(device: int) -> int:
+    """Bytes per multiprocessor."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+
+
 def load(program: Program, device: int) -> int:
     """Loads a new copy of the program on `device`, the current one. It is never unloaded."""
     major, minor = torch.cuda.get_device_capability(device)
@@ -54,24 +59,34 @@ _load_once = functools.cache(load)
 
 class Kernel:
     def __init__(
-        self, program: Program, entry: str, fields: Fields, threads: int, device: int
+        self,
+        program: Program,
+        entry: str,
+        fields: Fields,
+        threads: int,
+        device: int,
+        shared_bytes: int = 0,
     ) -> None:
         self._function = driver.moduleGetFunction(_load_once(program, device), f"syncnorm_{entry}")
+        if shared_bytes:
+            attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(self._function, attribute, shared_bytes)
         self._pack = fields.pack_into
-        self._threads = threads
+        self._threads, self._shared_bytes = threads, shared_bytes
         self._device = device
 
     def launch(self, columns: int, rows: int, stream: int, *values: Any) -> None:
         """Starts a grid of columns × rows blocks. `values` are the fields of its struct."""
         buffer, pointers = _arguments.memory
         self._pack(buffer, 0, *values)
+        function, threads, shared = self._function, self._threads, self._shared_bytes
         try:
-            _launch(self._function, columns, rows, 1, self._threads, 1, 1, 0, stream, pointers, 0)
+            _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
         except driver.CUDADriverError as error:
             if error.status != _INVALID_CONTEXT:
                 raise
             runtime.setDevice(self._device)  # A new thread, such as autograd's, has no context yet.
-            _launch(self._function, columns, rows, 1, self._threads, 1, 1, 0, stream, pointers, 0)
+            _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
 
 
 class OnDevice:

@@ -15,7 +15,7 @@ from .._layer_norm.steps import SEEDS, GradientTypes, Options, Steps, drop_thres
 from .._torch_private import current_device, current_stream, empty_cuda
 from . import layer_norm_programs as programs
 from .compiler import Program
-from .launch import Kernel, OnDevice, multiprocessors
+from .launch import Kernel, OnDevice, multiprocessors, shared_memory
 from .layer_norm_programs import FIELDS, Rows
 
 _CACHED_KERNELS = 1024  # Entries are per width, and far fewer programs stand behind them.
@@ -23,8 +23,8 @@ _CACHED_LAUNCHERS = 1024  # About 2 kB each, against working out the grids again
 _UNIT = (1,)
 
 
-def _kernel(program: Program, threads: int, device: int) -> Kernel:
-    return Kernel(program, program.name, FIELDS[program.name], threads, device)
+def _kernel(program: Program, threads: int, device: int, shared_bytes: int = 0) -> Kernel:
+    return Kernel(program, program.name, FIELDS[program.name], threads, device, shared_bytes)
 
 
 @functools.lru_cache(_CACHED_KERNELS)
@@ -34,10 +34,12 @@ def _forward_kernel(device: int, rows: Rows, *rest: Any) -> tuple[Kernel, int]:
 
 
 @functools.lru_cache(_CACHED_KERNELS)
-def _backward_kernel(device: int, rows: Rows, *rest: Any) -> tuple[Kernel, int, int]:
-    program, plan = programs.backward_program(rows, *rest)
+def _backward_kernel(
+    device: int, rows: Rows, has_grad_z: bool, parameters: GradientTypes
+) -> tuple[Kernel, int, int]:
+    program, plan = programs.backward_program(rows, has_grad_z, parameters, shared_memory(device))
     most_blocks = plan.backward_blocks_per_sm * multiprocessors(device)
-    return _kernel(program, plan.threads, device), plan.block_rows, most_blocks
+    return _kernel(program, plan.threads, device, plan.shared_bytes), plan.block_rows, most_blocks
 
 
 @functools.cache

@@ -7,7 +7,8 @@ _FORWARD_BLOCK = 128
 _BACKWARD_COLUMNS = 16  # Columns per thread to aim for: each needs registers for its sums.
 _BACKWARD_BLOCK = 256
 _SM_THREADS = 512  # Backward: leaves each thread 128 registers,
-_DATA_REGISTERS = 100  # of which this many can hold the row and the sums.
+_DATA_REGISTERS = 72  # of which this many can hold the row and the sums without spilling.
+_OTHER_SHARED_BYTES = 24 << 10  # Backward: what an SM's blocks need besides their threads' sums.
 _FULL_ENOUGH = 0.9
 
 
@@ -18,6 +19,8 @@ class Plan(NamedTuple):
     chunks: int
     block_rows: int
     looped: bool = False
+    shared_sums: int = 0  # Backward: parameters whose sums are in shared memory, not registers,
+    shared_bytes: int = 0  # and the room that they take in a block.
 
     @property
     def threads(self) -> int:
@@ -44,12 +47,20 @@ def forward_plan(vectors: int) -> Plan:
     return max(plans, key=lambda p: min(_FULL_ENOUGH, vectors / (p.row_threads * p.chunks)))
 
 
-def backward_plan(vectors: int, lanes: int, bytes_per_column: int) -> Plan:
-    """`bytes_per_column` is what a thread keeps in registers for each of its columns."""
-    most = min(8, 4 * _DATA_REGISTERS // (bytes_per_column * lanes))
-    choices = sorted(range(1, most + 1), key=lambda n: (abs(n * lanes - _BACKWARD_COLUMNS), -n))
-    plans = [_fit(vectors, chunks, _BACKWARD_BLOCK) for chunks in choices]
-    plans = [p for p in plans if p.threads <= _SM_THREADS]
+def backward_plan(
+    vectors: int, lanes: int, row_bytes: int, sums: int, sum_bytes: int, sm_shared_bytes: int
+) -> Plan:
+    """For each of its columns, a thread holds `row_bytes` of the row and `sums` sums."""
+    plans = []
+    for chunks in sorted(range(1, 9), key=lambda n: (abs(n * lanes - _BACKWARD_COLUMNS), -n)):
+        plan, columns = _fit(vectors, chunks, _BACKWARD_BLOCK), chunks * lanes
+        room = (4 * _DATA_REGISTERS // columns - row_bytes) // sum_bytes
+        shared_sums = max(0, sums - room)
+        thread_bytes = shared_sums * columns * sum_bytes
+        fits = room >= 0 and _SM_THREADS * thread_bytes <= sm_shared_bytes - _OTHER_SHARED_BYTES
+        if fits and plan.threads <= _SM_THREADS:
+            shared_bytes = plan.threads * thread_bytes
+            plans.append(plan._replace(shared_sums=shared_sums, shared_bytes=shared_bytes))
     if not plans:
         return Plan(_SM_THREADS, 2, 1, looped=True)
 

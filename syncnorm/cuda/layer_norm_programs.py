@@ -88,15 +88,16 @@ def forward_program(
 
 
 def backward_program(
-    rows: Rows, has_grad_z: bool, parameters: tuple[OptionalType, ...]
+    rows: Rows, has_grad_z: bool, parameters: tuple[OptionalType, ...], sm_shared_bytes: int
 ) -> tuple[Program, Plan]:
     """`parameters` are the types of the weight, bias and input-bias gradients that are needed."""
     needed = [index for index, dtype in enumerate(parameters) if dtype is not None]
-    held = rows.input.itemsize + rows.z.itemsize + len(needed) * accumulator(rows.input).itemsize
-    plan = backward_plan(rows.vectors, rows.lanes, held)
+    held = rows.input.itemsize + rows.z.itemsize, len(needed), accumulator(rows.input).itemsize
+    plan = backward_plan(rows.vectors, rows.lanes, *held, sm_shared_bytes)
     macros = rows.macros(plan) | {
         "HAS_GRAD_Z": has_grad_z,
         "NEEDED_PARAMETERS": sum(1 << index for index in needed),
+        "SHARED_SUMS": plan.shared_sums,
         "BLOCKS_PER_SM": plan.backward_blocks_per_sm,
     }
     return Program.of("layer_norm_backward", macros), plan
