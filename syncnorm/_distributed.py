@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import finalize
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 Group: TypeAlias = "dist.ProcessGroup"
 
@@ -15,16 +16,19 @@ STORE_ERRORS = (dist.DistStoreError, dist.DistNetworkError) if _AVAILABLE else (
 # Debug mode's hook, called before each collective with (group, layer, direction, channels).
 watcher: Callable[[Group, str | None, str, int], None] | None = None
 
-_nccl_calls: "WeakKeyDictionary[Group, tuple[Callable[..., Any], Any] | None]" = WeakKeyDictionary()
+# By the group's id, for as long as it lives: quicker than a WeakKeyDictionary.
+_nccl_calls: dict[int, tuple[Callable[..., Any], Any] | None] = {}
 
 
 def resolve(process_group: Any) -> "Group | None":
     """The group to all-reduce over, or None for a local batch norm."""
     if process_group is None:
-        if not (_AVAILABLE and dist.is_initialized()):
+        # Reading WORLD makes torch.compile compile again once there is one. In torch 2.11 it
+        # cannot tell that it is None.
+        world = dist.group.WORLD if _AVAILABLE else None
+        if world is None or (is_dynamo_compiling() and not dist.is_initialized()):
             return None
-        world = dist.group.WORLD
-        return world if world is not None and world.size() > 1 else None
+        return world if world.size() > 1 else None
     if isinstance(process_group, dist.ProcessGroup):
         return process_group
     if isinstance(process_group, tuple):
@@ -90,9 +94,10 @@ def all_reduce(
         watcher(group, layer, direction, sums.numel() // 2)
     if is_eager and sums.is_cuda:
         try:
-            call = _nccl_calls[group]
+            call = _nccl_calls[id(group)]
         except KeyError:
-            call = _nccl_calls[group] = _nccl_call(group, sums)
+            call = _nccl_calls[id(group)] = _nccl_call(group, sums)
+            finalize(group, _nccl_calls.pop, id(group), None).atexit = False
         if call is not None:
             work = call[0]([sums], call[1])
             if work is not None:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from batch_norm_case import check, make_layer
 from oracle import assert_close, channels_last, random
 from test_deployment import make as make_model
@@ -9,6 +10,7 @@ from test_layer_norm import check as check_layer_norm
 from test_layer_norm import make as layer_norm_tensors
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -68,6 +70,18 @@ def test_like_blocks_share_one_graph(device):
         run(block, x)
     assert counter.frame_count == 1
     assert all(block[0].num_batches_tracked == 2 for block in blocks)
+
+
+def test_layer_compiled_before_there_is_a_group_synchronises_once_there_is():
+    counter = CompileCounterWithBackend("eager")
+    run = torch.compile(syncnorm.SyncBatchNorm(6), fullgraph=True, backend=counter)
+    run(random(9, 6))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        run(random(9, 6))
+    finally:
+        dist.destroy_process_group()
+    assert ["all_reduce" in g.print_readable(False) for g in counter.graphs] == [False, True]
 
 
 def test_fused_residual_block_is_one_graph(device):
