@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,19 +121,19 @@ def host_times() -> dict[str, float]:
         clear(name)
         chains[name](x).backward(x.detach())
 
-    # The worst case for the plan cache: every layer of every step meets a new shape.
     flat = torch.randn(2 * 64 * 4096, device="cuda", dtype=torch.bfloat16)
     lengths = itertools.count(2)
 
-    def side_by_side(length: Callable[[], int]) -> None:
+    def side_by_side(sizes: Iterable[int]) -> None:
         clear("syncnorm")
-        inputs = [flat[: 128 * length()].view(2, 64, -1).requires_grad_() for _ in range(CHAIN)]
+        inputs = [flat[: 128 * size].view(2, 64, -1).requires_grad_() for size in sizes]
         outputs = [layer(input) for layer, input in zip(chains["syncnorm"], inputs, strict=True)]
         torch.autograd.backward(outputs, [input.detach() for input in inputs])
 
-    calls = {name: functools.partial(chain_step, name) for name in chains}
-    calls["one shape"] = functools.partial(side_by_side, lambda: 1001)
-    calls["new shapes"] = functools.partial(side_by_side, lambda: next(lengths))
+    calls: dict[str, harness.Call] = {name: functools.partial(chain_step, name) for name in chains}
+    calls["one shape"] = lambda: side_by_side([1001] * CHAIN)
+    calls["new each step"] = lambda: side_by_side([next(lengths)] * CHAIN)
+    calls["new each layer"] = lambda: side_by_side(itertools.islice(lengths, CHAIN))
     return {name: time / CHAIN for name, time in harness.wall_times(calls).items()}
 
 
