@@ -47,7 +47,7 @@ def gradients(
 
     formulas = (
         lambda: at_input,
-        lambda: at_z.clone() if at_input is at_z and types[0] is not None else at_z,
+        lambda: at_z,
         lambda: column_sums(grad_output * normalised),
         lambda: column_sums(grad_output),
         lambda: column_sums(at_input),
