@@ -67,11 +67,14 @@ class _Channels:
         self.unit = inv_std
         if options.inplace:
             info = torch.finfo(x.dtype)
-            step = info.eps * shift.abs()
-            self.lost = gain.abs() <= step.clamp(min=info.tiny)
+
+            def is_within_rounding(steps: float) -> Tensor:
+                return gain.abs() <= (steps * info.eps * shift.abs()).clamp(min=info.tiny)
+
+            self.lost = is_within_rounding(1)
             self.bias = _column(shift, x)
             self.remainder = torch.zeros_like(shift)
-            self.unit = torch.where(gain.abs() <= (step / 4).clamp(min=info.tiny), 0, 1 / gain)
+            self.unit = torch.where(is_within_rounding(0.25), 0, 1 / gain)
 
     def apply(self, deviation: Tensor) -> Tensor:
         return (deviation * self.scale).add_(self.offset)
