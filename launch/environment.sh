@@ -27,13 +27,14 @@ gpus=$({ nvidia-smi -L 2>/dev/null || true; } | grep -c '^GPU' || true)
 wanted="$extras $gpus $(cksum < "$root/pyproject.toml")"
 
 if ! grep -qxF "$wanted" "$venv/installed" 2>/dev/null; then
+  echo "Installing syncnorm and what it needs into $venv. The first time takes a few minutes." >&2
   if [ "$gpus" = 0 ] && ! has_torch python; then
     # On Linux a plain `torch` is a CUDA build of several gigabytes. Look for a CPU build where
     # pip is set up to look, and then in PyTorch's own index.
-    pip install -q 'torch===2.13.0+cpu' 2>/dev/null ||
-      pip install -q torch --index-url https://download.pytorch.org/whl/cpu
+    pip install 'torch===2.13.0+cpu' 2>/dev/null ||
+      pip install torch --index-url https://download.pytorch.org/whl/cpu
   fi
-  has_torch python || pip install -q torch
+  has_torch python || pip install torch
 
   cuda=$(python -W ignore -c 'import torch; print((torch.version.cuda or "").split(".")[0])')
   if [ -n "$cuda" ] && { [ "$gpus" != 0 ] || [ "$extras" = test ]; }; then
@@ -42,7 +43,7 @@ if ! grep -qxF "$wanted" "$venv/installed" 2>/dev/null; then
     extras+=",nvrtc"
   fi
   # Without a network, pip cannot fetch its build tools: then use those that are here.
-  pip install -q --retries 1 -e "${root}[$extras]" ||
-    pip install -q --no-build-isolation -e "${root}[$extras]"
+  pip install --retries 1 -e "${root}[$extras]" ||
+    pip install --no-build-isolation -e "${root}[$extras]"
   echo "$wanted" >> "$venv/installed"
 fi

@@ -5,4 +5,5 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh" test
 
 cd "$root"
-exec python -m pytest "$@"
+# Most of the time goes into starting processes and into compilers, each of which uses one core.
+exec python -m pytest --numprocesses auto --maxprocesses 8 "$@"

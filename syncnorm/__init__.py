@@ -6,10 +6,11 @@ The public interface is what this module and `syncnorm.functional` export, and t
 
 from . import functional
 from ._batch_norm.module import SyncBatchNorm, local
-from ._convert import convert_sync_batchnorm, revert_sync_batchnorm
-from ._debug import RankMismatchError, debug
+from ._exchange.debug import RankMismatchError
 from ._fuse import fuse_activations
 from ._layer_norm.module import FusedDropoutResidualLayerNorm
+from ._models.convert import convert_sync_batchnorm, revert_sync_batchnorm
+from ._models.debug import debug
 
 __version__ = "0.1.0"
 

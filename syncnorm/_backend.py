@@ -2,13 +2,35 @@
 
 import functools
 import importlib
+import warnings
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from ._torch import cuda
 
 
 @functools.cache
 def cuda_backend(operation: str) -> ModuleType:
     if torch.version.hip is not None:
         raise RuntimeError("syncnorm does not support ROCm: its kernels need an NVIDIA GPU")
-    return importlib.import_module(f"{__package__}.cuda.{operation}")
+    return importlib.import_module(f"{__package__}.cuda.{operation}.steps")
+
+
+def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Steps allocate and launch on the current device. In backward, autograd sets it."""
+    if tensor.is_cuda and tensor.get_device() != cuda.current_device():
+        return torch.cuda.device(tensor.device)
+    return nullcontext()
+
+
+def warn_of_formulas(tensor: Tensor) -> None:
+    if tensor.is_cuda:
+        warnings.warn(
+            "syncnorm's kernels cannot take forward-mode AD, torch.func, batched gradients or "
+            "DTensors, so this call runs on torch's own ops, which are slower",
+            stacklevel=1,
+        )

@@ -18,7 +18,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import FusedDropoutResidualLayerNorm, SyncBatchNorm, __version__, _distributed
+from . import FusedDropoutResidualLayerNorm, SyncBatchNorm, __version__
+from ._exchange.exchange import Exchange
 
 __all__: list[str] = []
 
@@ -80,7 +81,7 @@ class _Check:
                 layer(x, activation=activation, residual=residual).sum().backward()
         if self.device.type == "cpu":
             return "none needed on the CPU"
-        from .cuda.compiler import cache_folder
+        from .cuda.runtime.compiler import cache_folder
 
         folder = cache_folder()
         note = "" if os.access(folder, os.W_OK) else " (not writable: set SYNCNORM_CACHE_DIR)"
@@ -155,7 +156,7 @@ class _Check:
         for _ in range(3):
             start = time.perf_counter()
             for _ in range(calls):
-                _distributed.all_reduce(sums, group, None, "forward")
+                Exchange(group, None).all_reduce(sums, "forward")
             sums[0].item()
             times.append((time.perf_counter() - start) / calls)
         note = ""

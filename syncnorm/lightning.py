@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ._convert import convert_sync_batchnorm, revert_sync_batchnorm
 from ._fuse import fuse_activations
+from ._models.convert import convert_sync_batchnorm, revert_sync_batchnorm
 
 # Lightning comes under two names, and a trainer knows only the LayerSync of its own.
 if TYPE_CHECKING or "lightning.pytorch" in sys.modules or "pytorch_lightning" not in sys.modules:

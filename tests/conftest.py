@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
+    torch.set_num_threads(1)
 
 # Comparisons of whole models need convolutions that are exact to float32.
 torch.backends.cudnn.allow_tf32 = False

@@ -1,10 +1,14 @@
 """Batch norm's argument checks. They all run before any launch or collective."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._checks import LARGEST, check_eps, check_input, check_number, check_tensor
-from .steps import ACTIVATIONS, Options
+from .._torch import tensors
+from .activations import ACTIVATIONS
+from .call import RUNNING, Inputs, Options
 
 _PER_CHANNEL = "a value for each of the input's channels (dimension 1)"
 
@@ -16,21 +20,19 @@ def check_settings(eps: float, momentum: float | None, training: bool) -> None:
 
 
 def check_activation(activation: str | None, negative_slope: float) -> None:
-    if activation not in ACTIVATIONS:
-        raise ValueError(
-            f"activation must be None, 'relu', 'leaky_relu' or 'silu'; got {activation!r}"
-        )
+    if activation not in (None, *ACTIVATIONS):
+        known = ", ".join(map(repr, ACTIVATIONS))
+        raise ValueError(f"activation must be None or one of {known}; got {activation!r}")
     check_number("negative_slope", negative_slope, -LARGEST, LARGEST, "a finite number")
 
 
-def check_arguments(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    running: tuple[Tensor | None, Tensor | None, Tensor | None],
-    options: Options,
-) -> None:
+def is_checked_for_good(inputs: Inputs, options: Options) -> bool:
+    """Whether a like call can skip the checks, as they look at nothing but forms and options."""
+    return not options.inplace and inputs.input.numel() != inputs.input.shape[1]
+
+
+def check_arguments(inputs: Inputs, options: Options, is_alone: bool) -> None:
+    input, weight, bias, residual = inputs[:4]
     check_input(input, 2, "(N, C, *)")
     check_settings(options.eps, options.momentum, options.training)
     check_activation(options.activation, options.negative_slope)
@@ -45,8 +47,19 @@ def check_arguments(
         check_tensor("bias", bias, channels, dtypes, device, _PER_CHANNEL)
     if residual is not None:
         check_tensor("residual", residual, shape, (dtype,), device, "the input's shape")
+    if options.tracks or not options.training:
+        _check_running(inputs, options)
+    if options.inplace:
+        _check_inplace(input, residual, options)
+    if options.training and is_alone and input.numel() == shape[1]:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {shape}"
+        )
 
-    mean, var, batches = running
+
+def _check_running(inputs: Inputs, options: Options) -> None:
+    input, mean, var, batches = inputs.input, *inputs[4:]
+    channels, dtypes, device = (input.shape[1],), (input.dtype, torch.float32), input.device
     if mean is not None and var is not None:
         check_tensor("running_mean", mean, channels, dtypes, device, _PER_CHANNEL)
         check_tensor("running_var", var, channels, dtypes, device, _PER_CHANNEL)
@@ -68,14 +81,22 @@ def check_arguments(
             f"num_batches_tracked must be an int64 tensor of one element on the input's device "
             f"({device}); got {batches!r}"
         )
-    if options.inplace:
-        _check_inplace(input, residual, options)
+    for name, tensor in zip(RUNNING, inputs[4:], strict=True):
+        if options.training and type(tensor) in tensors.PLAIN_TYPES:
+            _check_writable(f"{name} cannot be updated", tensor)
+
+
+def _check_writable(problem: str, tensor: Any) -> None:
+    if tensors.is_lazy_zeros(tensor):
+        raise ValueError(f"{problem}: it is a tensor of zeros that has no memory")
+    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ValueError(f"{problem}: it is expanded, with a stride of 0")
 
 
 def _check_inplace(input: Tensor, residual: Tensor | None, options: Options) -> None:
     if residual is not None:
         raise ValueError("inplace=True allows no residual: backward could not take it off again")
-    if options.activation not in (None, "leaky_relu"):
+    if options.activation is not None and not ACTIVATIONS[options.activation].leaks:
         raise ValueError(
             f"inplace=True cannot invert activation={options.activation!r}: use 'leaky_relu', "
             "no activation, or inplace=False"
@@ -85,15 +106,11 @@ def _check_inplace(input: Tensor, residual: Tensor | None, options: Options) -> 
             f"inplace=True cannot invert 'leaky_relu' with negative_slope="
             f"{options.negative_slope}: it must be positive"
         )
-    if torch.compiler.is_dynamo_compiling():
-        return  # The tracer's own copy_ reports the cases below, before anything runs.
-    base = input if input._base is None else input._base
-    if options.for_backward and base.requires_grad and base.is_leaf:
-        raise ValueError(
-            "inplace=True cannot overwrite input: it is a leaf that requires a gradient, or a "
-            "view of one"
-        )
+    if tensors.is_wrapper(input):
+        return  # A tracer's own copy_ reports the cases below, before anything runs.
+    problem, base = "inplace=True cannot overwrite input", tensors.viewed(input)
+    if torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
+        raise ValueError(f"{problem}: it is a leaf that requires a gradient, or a view of one")
     if input.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError("inplace=True cannot overwrite input: it was made in inference mode")
-    if any(size > 1 and not step for size, step in zip(input.shape, input.stride(), strict=True)):
-        raise ValueError("inplace=True cannot overwrite input: it is expanded, with a stride of 0")
+        raise ValueError(f"{problem}: it was made in inference mode")
+    _check_writable(problem, input)

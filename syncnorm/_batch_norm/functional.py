@@ -1,24 +1,31 @@
-"""Batch norm's one entrance: checks the arguments, and picks the group and the backend."""
+"""Batch norm's one entrance: finds the call's plan, or checks the call and picks its route."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import allow_in_graph, is_dynamo_compiling
 
-from .. import _distributed
-from .._known_calls import KnownCalls
-from .._torch_private import direct_apply, in_backward
-from .._tracing import is_unwatched, needs_torch_ops
-from . import backend, layout, ops
+from .._backend import on_device_of, warn_of_formulas
+from .._checks import check_distribution
+from .._exchange import debug, groups
+from .._exchange.exchange import Exchange, TracedExchange
+from .._exchange.groups import Group
+from .._plan_cache import PlanCache
+from .._torch.distributed import group_named
+from .._torch.private import direct_apply
+from .._torch.tensors import call_through, overriding
+from .._torch.tracing import Route, is_really_exporting, is_unwatched, route
+from . import formulas
 from .autograd import SyncBatchNormFunction
-from .checks import check_activation, check_arguments
-from .cpu import activate
-from .steps import Options, Steps
+from .call import Inputs, Options, Spec
+from .checks import check_activation, check_arguments, is_checked_for_good
+from .ops import TracedPlan
+from .plan import EagerPlan, prepare, write_back
+from .repeats import counted_once
 
 _apply = direct_apply(SyncBatchNormFunction)
-_known_calls: KnownCalls[Steps] = KnownCalls()
+_plans: PlanCache[EagerPlan] = PlanCache()
 
 
 def sync_batch_norm(
@@ -44,89 +51,96 @@ def sync_batch_norm(
     In training, every rank of the group must make the call, and the running statistics and
     `num_batches_tracked` are updated in place. See `SyncBatchNorm` for the arguments.
     """
-    for_backward = torch.is_grad_enabled()
+    batches = num_batches_tracked if training else None
+    inputs = Inputs(input, weight, bias, residual, running_mean, running_var, batches)
     options = Options(
-        training, momentum, eps, activation, negative_slope, inplace, skip_nonfinite, for_backward
+        training, True, momentum, eps, activation, negative_slope, inplace, skip_nonfinite
     )
-    group = _distributed.resolve(process_group) if training else None
-    running = running_mean, running_var, num_batches_tracked if training else None
-    return batch_norm(input, weight, bias, residual, running, options, group, None)
+    return batch_norm(inputs, options, groups.resolve(process_group) if training else None, None)
 
 
-def batch_norm(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    running: tuple[Tensor | None, Tensor | None, Tensor | None],
-    options: Options,
-    group: "_distributed.Group | None",
-    name: str | None,
-) -> Tensor:
-    is_eager = is_unwatched(input)
-    if is_eager and not in_backward():
-        steps = _known_calls.find((input, weight, bias, residual, *running), options)
-        if steps is not None:
-            return _apply(input, weight, bias, residual, (steps, options, group, name, running))
+def batch_norm(inputs: Inputs, options: Options, group: "Group | None", name: str | None) -> Tensor:
+    """`name` is the layer's, for debug mode."""
+    if is_dynamo_compiling():
+        return _enter_graph(inputs, options, group, name)
+    if is_unwatched():
+        tensors = counted_once(inputs, options, group is not None) if options.training else inputs
+        plan = _plans.find(tensors, options)
+        if plan is not None:
+            exchange = None if group is None else Exchange(group, name)
+            return _apply(*tensors[:4], (plan, tensors, exchange))
+    return _new_call(inputs, options, group, name)
 
-    if needs_torch_ops(input):
-        return _with_torch_ops(input, weight, bias, residual, running, options, group)
-    if is_dynamo_compiling() and group is not None and _distributed.watcher is not None:
-        return torch.compiler.disable(batch_norm, reason="syncnorm's debug mode runs eagerly")(
-            input, weight, bias, residual, running, options, group, name
+
+def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str | None) -> Tensor:
+    way = route(inputs)
+    if way in (Route.TORCH_OPS, Route.FORMULAS):
+        return _with_torch_ops(inputs, options, group, way)
+    if subclassed := overriding(inputs):
+        return call_through(
+            subclassed, lambda *t: batch_norm(Inputs(*t), options, group, name), inputs
         )
-    check_arguments(input, weight, bias, residual, running, options)
-    has_one_value = input.numel() == input.shape[1]
-    if options.training and has_one_value and (group is None or group.size() == 1):
-        raise ValueError(
-            f"Expected more than 1 value per channel when training, got input size {input.shape}"
-        )
-
-    weight = None if weight is None else weight.contiguous()
-    bias = None if bias is None else bias.contiguous()
-    mean, var, batches = running
-    if mean is not None and var is not None and not (mean.is_contiguous() and var.is_contiguous()):
-        copies = mean.contiguous(), var.contiguous(), batches
-        output = batch_norm(input, weight, bias, residual, copies, options, group, name)
-        if options.training:
-            mean.copy_(copies[0])
-            var.copy_(copies[1])
-        return output
-
-    if not is_eager:
-        call = ops, options, None if input.is_meta else group, name, running
-        output = SyncBatchNormFunction.apply(input, weight, bias, residual, call)
+    check_arguments(inputs, options, is_alone=group is None or group.size() == 1)
+    input, batches = inputs.input, inputs.num_batches_tracked
+    if batches is not None and batches.dim():
+        inputs = inputs._replace(num_batches_tracked=batches.view(()))
+    if way is Route.CUSTOM_OPS:
+        exchange = None if group is None or input.is_meta else TracedExchange(group, name)
+        spec = Spec.of(inputs, options, torch.is_grad_enabled(), in_op=True)
+        plan = TracedPlan(spec, exchange is not None)
+        output = SyncBatchNormFunction.apply(*inputs[:4], (plan, inputs, exchange))
     else:
-        x = layout.dense(input)
-        if residual is not None:
-            residual = layout.match(residual, x)
-        steps = backend.select(x, weight, bias, mean, var, residual is not None, options)
-        if not (options.inplace or has_one_value):  # Their checks look at more than the tensors.
-            _known_calls.add((x, weight, bias, residual, *running), options, steps)
-        if options.training and in_backward():
-            running = None, None, None  # Checkpointing repeats a forward that has been counted.
-        output = _apply(x, weight, bias, residual, (steps, options, group, name, running))
+        with on_device_of(input):
+            output = _plan_and_run(
+                inputs, options, None if group is None else Exchange(group, name)
+            )
     return input.copy_(output) if options.inplace and output is not input else output
 
 
-def _with_torch_ops(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    running: tuple[Tensor | None, Tensor | None, Tensor | None],
-    options: Options,
-    group: "_distributed.Group | None",
-) -> Tensor:
-    mean, var, _ = running
-    if group is not None or (options.training and mean is not None):
+def _plan_and_run(inputs: Inputs, options: Options, exchange: Exchange | None) -> Tensor:
+    if options.training:
+        inputs = counted_once(inputs, options, exchange is not None)
+    plan = prepare(Spec.of(inputs, options, torch.is_grad_enabled(), in_op=False))
+    admitted = Inputs(*plan.gate.admit(inputs))
+    if is_checked_for_good(inputs, options):
+        _plans.add(admitted, options, plan)
+    output = _apply(*admitted[:4], (plan, admitted, exchange))
+    if options.training:
+        write_back(inputs, admitted)
+    return output
+
+
+def _with_torch_ops(inputs: Inputs, options: Options, group: "Group | None", way: Route) -> Tensor:
+    if options.training and not options.tracks:
+        inputs = inputs.without_running()
+    if way is Route.FORMULAS:
+        check_distribution(inputs)
+        warn_of_formulas(inputs.input)
+    would_track = way is Route.TORCH_OPS and options.training and inputs.running_mean is not None
+    if group is not None or would_track:
         raise RuntimeError(
-            "torch.export, ONNX export, torch.jit.trace, torch.fx and torch.func cannot "
-            "synchronise a SyncBatchNorm or update its running statistics. Call model.eval() "
-            "first, or for local batch norm use syncnorm.revert_sync_batchnorm(model)"
+            "torch.export, ONNX export, torch.jit.trace and torch.fx cannot synchronise a "
+            "SyncBatchNorm or update its running statistics, and torch.func, forward-mode AD and "
+            "DTensors cannot synchronise it. Call model.eval() first, or for local batch norm use "
+            "syncnorm.revert_sync_batchnorm(model)"
         )
     check_activation(options.activation, options.negative_slope)
-    output = F.batch_norm(input, mean, var, weight, bias, options.training, 0.0, options.eps)
-    if residual is not None:
-        output = output + residual
-    return activate(output, options.activation, options.negative_slope)
+    return formulas.forward(inputs, options)
+
+
+def _enter_graph(
+    inputs: Inputs, options: Options, group: "Group | None", name: str | None
+) -> Tensor:
+    """Dynamo traces up to here, and records the rest of the call as one node."""
+    if is_really_exporting():
+        return _with_torch_ops(inputs, options, group, Route.TORCH_OPS)
+    if group is not None and debug.watcher is not None:
+        eagerly = torch.compiler.disable(batch_norm, reason="syncnorm's debug mode runs eagerly")
+        return eagerly(inputs, options, group, name)
+    return batch_norm_node((*inputs,), (*options,), None if group is None else group.group_name)
+
+
+@allow_in_graph
+def batch_norm_node(inputs: tuple[Any, ...], options: tuple[Any, ...], group: str | None) -> Tensor:
+    resolved = None if group is None else group_named(group)
+    return batch_norm(Inputs(*inputs), Options(*options), resolved, None)

@@ -14,44 +14,26 @@ def split(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, int]:
     return total // (channels * inner), channels, inner
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """The tensor, or if it has gaps or overlaps a copy with the same order of dimensions."""
-    if (
-        tensor.is_contiguous(memory_format=torch.channels_last)
-        or tensor.is_contiguous()
-        or _is_dense(tensor)
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides of a tensor without gaps or overlaps, in this one's order of dimensions."""
+    if type(tensor) is Tensor and (
+        tensor.is_contiguous(memory_format=torch.channels_last) or tensor.is_contiguous()
     ):
-        return tensor
-    return tensor.clone()
+        return tensor.stride()
+    outline = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
+    return torch.empty_like(outline).stride()
 
 
-def match(tensor: Tensor, model: Tensor) -> Tensor:
-    """The tensor, or a copy of it, laid out like the dense `model`."""
-    strides, wanted = tensor.stride(), model.stride()
-    if strides == wanted or all(
-        size == 1 or a == b for size, a, b in zip(model.shape, strides, wanted, strict=True)
-    ):
-        return tensor
-    return torch.empty_like(model).copy_(tensor)
+def open_bits_bytes(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> int:
+    """The room that says where the activation was open, for a dense tensor.
 
-
-def mask_bytes(tensor: Tensor) -> int:
-    """The size of the activation mask for a dense tensor.
-
-    On the CPU it has a bit per element. On a GPU it has a byte per 16-byte vector, and a spare
-    one per plane, since a vector can straddle two planes.
+    On the CPU it is a bit per element. On a GPU it is a byte per 16-byte vector, and a spare one
+    per plane, since a vector can straddle two planes.
     """
-    total = tensor.numel()
-    if not tensor.is_cuda:
+    total = prod(shape)
+    if device.type != "cuda":
         return (total + 7) // 8
-    outer, channels, inner = split(tensor.shape, tensor.stride())
-    return (total * tensor.element_size() + 15) // 16 + (0 if inner == 1 else outer * channels)
+    outer, channels, inner = split(shape, strides)
+    return (total * dtype.itemsize + 15) // 16 + (0 if inner == 1 else outer * channels)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .. import _distributed
-from .._tracing import needs_torch_ops
+from .._exchange import debug, groups
+from .._torch.modules import tables
+from .._torch.tracing import needs_torch_ops
+from .call import Inputs, Options
 from .checks import check_settings
 from .functional import batch_norm
-from .steps import Options
+from .repeats import local_span
 
 
 class SyncBatchNorm(nn.BatchNorm2d):
@@ -75,37 +77,33 @@ class SyncBatchNorm(nn.BatchNorm2d):
     ) -> Tensor:
         """Returns `activation(norm(input) + residual)`.
 
-        `activation` is None, "relu", "leaky_relu" or "silu".
+        `activation` is None, "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu",
+        "gelu_tanh" or "mish".
         """
-        # The dictionaries are much quicker than Module.__getattr__. Pruning, parametrisations
-        # and FSDP1 take entries out of them.
-        parameters, buffers, training = self._parameters, self._buffers, self.training
+        (parameters, buffers), training = tables(self), self.training
         weight = parameters["weight"] if "weight" in parameters else self.weight
         bias = parameters["bias"] if "bias" in parameters else self.bias
-        mean = var = batches = None
-        if self.track_running_stats or not training:
-            mean = buffers["running_mean"] if "running_mean" in buffers else self.running_mean
-            var = buffers["running_var"] if "running_var" in buffers else self.running_var
-            batches = buffers.get("num_batches_tracked") if training else None
-        if weight is None and mean is None:
+        mean = buffers["running_mean"] if "running_mean" in buffers else self.running_mean
+        var = buffers["running_var"] if "running_var" in buffers else self.running_var
+        batches = buffers.get("num_batches_tracked") if training else None
+        tracks = self.track_running_stats
+        if weight is None and (mean is None or not tracks):
             self._check_channels(input)
 
+        inputs = Inputs(input, weight, bias, residual, mean, var, batches)
         options = Options(
-            training or (mean is None and var is None),
-            self.momentum,
-            self.eps,
-            activation,
-            negative_slope,
-            self.inplace,
-            self.skip_nonfinite,
-            torch.is_grad_enabled(),
+            training=training or (mean is None and var is None),
+            tracks=tracks,
+            momentum=self.momentum,
+            eps=self.eps,
+            activation=activation,
+            negative_slope=negative_slope,
+            inplace=self.inplace,
+            skip_nonfinite=self.skip_nonfinite,
         )
-        synchronised = training and not self._is_local
-        group = _distributed.resolve(self.process_group) if synchronised else None
-        running = mean, var, batches
+        group = groups.resolve(self.process_group) if training and not self._is_local else None
         # Read only in debug mode, or torch.compile would make a graph for each name.
-        name = None if _distributed.watcher is None else self._name
-        output = batch_norm(input, weight, bias, residual, running, options, group, name)
+        output = batch_norm(inputs, options, group, None if debug.watcher is None else self._name)
         # Not under torch.compile, which allows no side effect in a checkpointed region.
         if self._origin is None and not is_dynamo_compiling() and isinstance(output, Tensor):
             self.__dict__["_last_dims"] = output.dim()
@@ -140,7 +138,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         cls, module: nn.Module, process_group: Any = None, *, skip_nonfinite: bool = False
     ) -> nn.Module:
         """The same as `syncnorm.convert_sync_batchnorm`."""
-        from .._convert import convert_sync_batchnorm
+        from .._models.convert import convert_sync_batchnorm
 
         return convert_sync_batchnorm(module, process_group, skip_nonfinite=skip_nonfinite)
 
@@ -156,7 +154,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._lasting_state() | {"process_group": _distributed.picklable(self.process_group)}
+        return self._lasting_state() | {"process_group": groups.picklable(self.process_group)}
 
     def __copy__(self) -> "SyncBatchNorm":
         twin = type(self).__new__(type(self))
@@ -180,7 +178,8 @@ def local(module: nn.Module) -> Iterator[None]:
     for layer in layers:
         layer._is_local = True
     try:
-        yield
+        with local_span(layers):
+            yield
     finally:
         for layer in layers:
             del layer._is_local

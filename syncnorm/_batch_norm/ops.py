@@ -1,238 +1,209 @@
-"""The local steps as custom ops, for torch.compile. See `Steps` for the contract.
+"""The local steps as custom ops, for torch.compile and dispatch modes.
 
-The collectives stay outside the ops: Inductor keeps the order of those that it can see, and
-would reorder hidden ones differently on ranks with different shapes. An op cannot return None
-or one of its inputs, so an empty tensor stands for a result that is absent.
+The collectives stand between the ops, where Inductor sees them and keeps their order.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, float64
 
-from .._custom_ops import define
-from .._torch_private import in_backward
-from . import backend, layout
-from .steps import PIECEWISE, Options, has_mask
+from .._backend import on_device_of
+from .._gate import has_strides
+from .._plan_cache import PlanCache
+from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
+from . import layout
+from .call import RUNNING, Inputs, LocalGradients, Needs, Options, Saved, Spec, Statistics
+from .plan import EagerPlan, Gradients, Plan, prepare, write_back
+from .repeats import counted_once
+
+_options, _needs = decoder(Options), decoder(Needs)
+_plans: PlanCache[EagerPlan] = PlanCache()
+_SUMS_ONLY = Options(True, False, 0.0, 0.0, None, 0.0, False, False)
 
 
-def _options(
-    training: bool, eps: float, activation: str | None, negative_slope: float, inplace: bool
-) -> Options:
-    return Options(training, 0.0, eps, activation, negative_slope, inplace, False, True)
-
-
-def _formula(options: Options) -> tuple[float, str | None, float, bool]:
-    return options.eps, options.activation, options.negative_slope, options.inplace
-
-
-def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
-    return like.new_empty(0) if result is None else result
+def _admit(inputs: Inputs, options: Options, for_backward: bool) -> tuple[EagerPlan, Inputs]:
+    plan = _plans.find(inputs, (options, for_backward))
+    if plan is None:
+        plan = prepare(Spec.of(inputs, options, for_backward, in_op=True))
+        inputs = Inputs(*plan.gate.admit(inputs))
+        _plans.add(inputs, (options, for_backward), plan)
+    return plan, inputs
 
 
 def _fake_sums(input: Tensor) -> Tensor:
     return input.new_empty(2 * input.shape[1] + 1, dtype=float64)
 
 
-def _pure_and_updating(
-    name: str, run: Callable[..., Any], fake: Callable[..., Any], updates: tuple[str, ...]
-) -> tuple[Any, Any]:
-    """Inductor in torch 2.11 fails on an op whose mutable arguments are all None."""
-    return define(name, run, fake), define(f"{name}_updating", run, fake, updates)
+def _run_local_stats(input: Tensor) -> Tensor:
+    with on_device_of(input):
+        plan, inputs = _admit(Inputs(input), _SUMS_ONLY, False)
+        return plan.steps.local_stats(inputs)
 
 
-def _run_local_stats(input: Tensor, num_batches_tracked: Tensor | None) -> Tensor:
-    input = layout.dense(input)
-    options = _options(True, 0.0, None, 0.0, False)
-    steps = backend.select(input, None, None, None, None, False, options)
-    return steps.local_stats(input, None if in_backward() else num_batches_tracked)
+local_stats = define("local_stats", "(Tensor input) -> Tensor", _run_local_stats, _fake_sums)
 
 
-_local_stats, _local_stats_updating = _pure_and_updating(
-    "local_stats", _run_local_stats, lambda input, _: _fake_sums(input), ("num_batches_tracked",)
+def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Given `sums`, only the second step. A mutating op cannot return a list, so an empty tensor
+    stands for a result that is absent."""
+    *tensors, sums, text, for_backward = arguments
+    given, options = Inputs(*tensors), _options(text)
+    if options.training:
+        given = counted_once(given, options, sums is not None)
+    with on_device_of(given.input):
+        plan, inputs = _admit(given, options, for_backward)
+        if sums is None:
+            output, saved, statistics = plan.forward(inputs, None)
+            bits = saved.open_bits
+        else:
+            if inputs.num_batches_tracked is not None:
+                inputs.num_batches_tracked.add_(1)
+            output, statistics, bits = plan.steps.affine(inputs, sums.clone())
+    if options.training and inputs is not given:
+        write_back(given, inputs)
+    kept = statistics.sums if options.training else statistics.running
+    return output, _or_empty(kept, output), _or_empty(bits, output)
+
+
+def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
+    return like.new_empty(0) if result is None else result
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    inputs, (text, for_backward) = Inputs(*arguments[:7]), arguments[-2:]
+    output, kept, bits = torch.empty_like(inputs.input), None, None
+    spec = Spec.of(inputs._replace(input=output), _options(text), for_backward, in_op=True)
+    if spec.options.training:
+        kept = _fake_sums(output)
+    elif for_backward:
+        kept = output.new_empty(2 * output.shape[1], dtype=float64)
+    if spec.saves_bits:
+        size = layout.open_bits_bytes(spec.shape, spec.strides, output.dtype, output.device)
+        bits = output.new_empty(size, dtype=torch.uint8)
+    return output, _or_empty(kept, output), _or_empty(bits, output)
+
+
+def _define_forward(name: str, mutated: tuple[str, ...]) -> Any:
+    tensors = optional_tensors(Inputs._fields, mutated)
+    schema = (
+        f"({tensors}, Tensor? sums, str options, bool for_backward) -> (Tensor, Tensor, Tensor)"
+    )
+    return define(name, schema, _run_forward, _fake_forward)
+
+
+# There are two, as Inductor in torch 2.11 fails on an op whose mutable arguments are all None.
+forward, forward_updating = (
+    _define_forward("forward", ()),
+    _define_forward("forward_updating", RUNNING),
+)
+
+# Every backward op starts with these arguments.
+_BACKWARD = (
+    f"Tensor gradient, {optional_tensors(Saved._fields)}, Tensor? batch_sums, Tensor? running, "
+    "str options"
 )
 
 
-def local_stats(input: Tensor, num_batches_tracked: Tensor | None) -> Tensor:
-    op = _local_stats if num_batches_tracked is None else _local_stats_updating
-    return op(input, num_batches_tracked)
+def _admit_backward(arguments: tuple[Any, ...]) -> tuple[EagerPlan, Tensor, Saved, Statistics]:
+    gradient, saved, statistics = arguments[0], Saved(*arguments[1:7]), Statistics(*arguments[7:9])
+    values = saved.values
+    summed = None if saved.residual is None and saved.open_bits is None else values
+    like = Inputs(values, saved.weight, saved.bias, summed)
+    plan = prepare(Spec.of(like, _options(arguments[9]), for_backward=True, in_op=True))
+    return plan, *plan.admit_backward(gradient, saved), statistics
 
 
-def _run_affine(
-    input: Tensor,
-    sums: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    num_batches_tracked: Tensor | None,
-    momentum: float | None,
-    eps: float,
-    activation: str | None,
-    negative_slope: float,
-    inplace: bool,
-    skip_nonfinite: bool,
-    for_backward: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    training = sums is not None
-    options = Options(
-        training, momentum, eps, activation, negative_slope, inplace, skip_nonfinite, for_backward
-    )
-    input = layout.dense(input)
-    residual = None if residual is None else layout.match(residual, input)
-    if training and in_backward():
-        running_mean = running_var = num_batches_tracked = None
-    steps = backend.select(
-        input, weight, bias, running_mean, running_var, residual is not None, options
-    )
-    running = running_mean, running_var, num_batches_tracked
-    has_spare_bytes = input.stride(1) != 1  # An op's results must depend on its arguments alone.
-    output, stats, mask = steps.affine(
-        input, sums, weight, bias, residual, running, options, False, has_spare_bytes
-    )
-    stats = stats if for_backward and not training else None
-    return output, _or_empty(stats, input), _or_empty(mask, input)
+def _run_backward_stats(*arguments: Any) -> list[Tensor]:
+    with on_device_of(arguments[0]):
+        plan, gradient, saved, statistics = _admit_backward(arguments)
+        return present(
+            plan.steps.backward_stats(gradient, saved, statistics, _needs(arguments[10]))
+        )
 
 
-def _fake_affine(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    input, sums, _, _, residual, *_, activation, _, _, _, for_backward = arguments
-    output, stats, mask = torch.empty_like(input), None, None
-    if for_backward and sums is None:
-        stats = input.new_empty(2 * input.shape[1], dtype=float64)
-    if has_mask(residual, activation, for_backward):
-        mask = input.new_empty(layout.mask_bytes(output), dtype=torch.uint8)
-    return output, _or_empty(stats, input), _or_empty(mask, input)
+def _fake_backward_stats(*arguments: Any) -> list[Tensor]:
+    saved, needs = Saved(*arguments[1:7]), _needs(arguments[10])
+    is_of_sum = saved.residual is not None or saved.open_bits is not None
+    models = (saved.weight, needs.weight), (saved.bias, needs.bias), (saved.values, is_of_sum)
+    results = [torch.empty_like(like) for like, exists in models if exists and like is not None]
+    return [_fake_sums(saved.values), *results]
 
 
-_affine, _affine_updating = _pure_and_updating(
-    "affine", _run_affine, _fake_affine, ("running_mean", "running_var")
+backward_stats = define(
+    "backward_stats",
+    f"({_BACKWARD}, str needs) -> Tensor[]",
+    _run_backward_stats,
+    _fake_backward_stats,
 )
 
 
-def affine(
-    input: Tensor,
-    sums: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    running: tuple[Tensor | None, Tensor | None, Tensor | None],
-    options: Options,
-    overwrite: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    op = _affine_updating if options.training and running[0] is not None else _affine
-    output, stats, mask = op(input, sums, weight, bias, residual, *running, *options[1:])
-    is_masked = has_mask(residual, options.activation, options.for_backward)
-    return output, stats if sums is None else sums, mask if is_masked else None
+def _run_backward_data(*arguments: Any) -> Tensor:
+    with on_device_of(arguments[0]):
+        plan, gradient, saved, statistics = _admit_backward(arguments)
+        return plan.steps.backward_data(gradient, saved, statistics, arguments[10])
 
 
-def _run_backward_stats(
-    grad_output: Tensor,
-    saved: Tensor,
-    stats: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    gate: Tensor | None,
-    needs_weight: bool,
-    needs_bias: bool,
-    training: bool,
-    eps: float,
-    activation: str | None,
-    negative_slope: float,
-    inplace: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    options = _options(training, eps, activation, negative_slope, inplace)
-    saved = layout.dense(saved)
-    grad_output = layout.match(grad_output, saved)
-    if gate is not None and activation not in PIECEWISE:
-        gate = layout.match(gate, saved)
-    steps = backend.select(saved, weight, bias, None, None, gate is not None, options)
-    sums, grad_weight, grad_bias, gated = steps.backward_stats(
-        grad_output, saved, stats, weight, bias, gate, options, needs_weight, needs_bias
-    )
-    return sums, _or_empty(grad_weight, saved), _or_empty(grad_bias, saved), _or_empty(gated, saved)
+backward_data = define(
+    "backward_data",
+    f"({_BACKWARD}, Tensor? sums) -> Tensor",
+    _run_backward_data,
+    lambda *arguments: torch.empty_like(Saved(*arguments[1:7]).values),
+)
 
-
-def _fake_backward_stats(*arguments: Any) -> tuple[Tensor, ...]:
-    _, saved, _, weight, bias, gate, needs_weight, needs_bias, *_ = arguments
-    results = ((weight, needs_weight), (bias, needs_bias), (saved, gate is not None))
-    return _fake_sums(saved), *(
-        torch.empty_like(like) if needed else saved.new_empty(0) for like, needed in results
-    )
-
-
-_backward_stats = define("backward_stats", _run_backward_stats, _fake_backward_stats)
-
-
-def backward_stats(
-    grad_output: Tensor,
-    saved: Tensor,
-    stats: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    gate: Tensor | None,
-    options: Options,
-    needs_weight: bool,
-    needs_bias: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    tensors = grad_output, saved, stats, weight, bias, gate
-    sums, grad_weight, grad_bias, gated = _backward_stats(
-        *tensors, needs_weight, needs_bias, options.training, *_formula(options)
-    )
-    return (
-        sums,
-        grad_weight if needs_weight else None,
-        grad_bias if needs_bias else None,
-        None if gate is None else gated,
-    )
-
-
-def _run_backward_data(
-    grad_output: Tensor,
-    saved: Tensor,
-    stats: Tensor,
-    sums: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    gated: bool,
-    eps: float,
-    activation: str | None,
-    negative_slope: float,
-    inplace: bool,
-) -> Tensor:
-    options = _options(sums is not None, eps, activation, negative_slope, inplace)
-    saved = layout.dense(saved)
-    return backend.select(saved, weight, bias, None, None, gated, options).backward_data(
-        layout.match(grad_output, saved), saved, stats, sums, weight, bias, options, gated
-    )
-
-
-_backward_data = define(
-    "backward_data", _run_backward_data, lambda grad_output, saved, *_: torch.empty_like(saved)
+# The same gradient, made to depend on `sums`, so that their all-reduce is not dead code.
+after = define(
+    "after",
+    "(Tensor gradient, Tensor sums) -> Tensor",
+    lambda gradient, sums: gradient.clone(),
+    lambda gradient, sums: torch.empty_like(gradient),
 )
 
 
-def backward_data(
-    grad_output: Tensor,
-    saved: Tensor,
-    stats: Tensor,
-    sums: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    options: Options,
-    gated: bool,
-) -> Tensor:
-    return _backward_data(grad_output, saved, stats, sums, weight, bias, gated, *_formula(options))
+class _OpSteps:
+    def __init__(self, spec: Spec, is_synchronised: bool) -> None:
+        self.spec, self.options, self.is_synchronised = spec, encode(spec.options), is_synchronised
+
+    def local_stats(self, inputs: Inputs) -> Any:
+        """With no collective in between, the second op takes both steps."""
+        return local_stats(inputs.input) if self.is_synchronised else None
+
+    def affine(
+        self, inputs: Inputs, sums: Tensor | None
+    ) -> tuple[Tensor, Statistics, Tensor | None]:
+        spec, training = self.spec, self.spec.options.training
+        updates = training and spec.options.tracks and any(t is not None for t in inputs[4:])
+        op = forward_updating if updates else forward
+        output, kept, bits = op(*inputs, sums, self.options, spec.for_backward)
+        statistics = Statistics(kept, None) if training else Statistics(None, kept)
+        return output, statistics, bits if spec.saves_bits else None
+
+    def backward_stats(
+        self, grad_output: Tensor, saved: Saved, statistics: Statistics, needs: Needs
+    ) -> LocalGradients:
+        results = backward_stats(grad_output, *saved, *statistics, self.options, encode(needs))
+        exists = True, needs.weight, needs.bias, self.spec.activates_sum
+        return LocalGradients(*spread(results, exists))
+
+    def backward_data(
+        self, gradient: Tensor, saved: Saved, statistics: Statistics, sums: Tensor | None
+    ) -> Tensor:
+        return backward_data(gradient, *saved, *statistics, self.options, sums)
 
 
-def _run_after(gradient: Tensor, sums: Tensor) -> Tensor:
-    return gradient.clone()
+class TracedPlan(Plan):
+    """A plan whose steps are the ops. Each op has an eager plan, and its gate, inside."""
 
+    def __init__(self, spec: Spec, is_synchronised: bool) -> None:
+        super().__init__(spec, _OpSteps(spec, is_synchronised))
 
-_after = define("after", _run_after, lambda gradient, sums: torch.empty_like(gradient))
+    def admit_backward(self, grad_output: Tensor, saved: Saved) -> tuple[Tensor, Saved]:
+        """An op reads the layout off the saved values, and the open bits are in forward's."""
+        spec, values = self.spec, saved.values
+        if saved.open_bits is not None and not has_strides(values, spec.strides):
+            values = values.new_empty_strided(spec.shape, spec.strides).copy_(values)
+        field = "output" if saved.input is None else "input"
+        return grad_output.to_dense(), saved._replace(**{field: values.to(spec.types.input)})
 
-
-def after(gradients: tuple[Tensor | None, ...], sums: Tensor) -> tuple[Any, ...]:
-    """The same gradients, made to depend on `sums`, so that its all-reduce is not dead code."""
-    return tuple(None if gradient is None else _after(gradient, sums) for gradient in gradients)
+    def keep_exchange(self, gradients: Gradients, total: Tensor) -> Gradients:
+        return tuple(None if each is None else after(each, total) for each in gradients)

@@ -2,14 +2,9 @@
 
 from torch import Tensor, nn
 
-from .._hooks import has_hooks
+from .._torch.modules import has_hooks
+from . import activations
 from .module import SyncBatchNorm
-
-ACTIVATION_MODULES: dict[type[nn.Module], str] = {
-    nn.ReLU: "relu",
-    nn.LeakyReLU: "leaky_relu",
-    nn.SiLU: "silu",
-}
 
 
 class SyncBatchNormAct(SyncBatchNorm):
@@ -23,8 +18,7 @@ class SyncBatchNormAct(SyncBatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         drop, act = self.drop, self.act
-        activation = ACTIVATION_MODULES.get(type(act))
-        if activation is None or type(drop) is not nn.Identity or has_hooks(act) or has_hooks(drop):
+        known = activations.of_module(act)
+        if known is None or type(drop) is not nn.Identity or has_hooks(act) or has_hooks(drop):
             return act(drop(super().forward(input)))
-        slope = act.negative_slope if isinstance(act, nn.LeakyReLU) else 0.01
-        return super().forward(input, activation=activation, negative_slope=slope)
+        return super().forward(input, activation=known[0], negative_slope=known[1])

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._batch_norm.module import SyncBatchNorm
-from .._hooks import has_hooks
+from .._torch.modules import has_hooks
 from .patterns import Place, Rewriter
 from .trace import UntraceableError, trace
 

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.modules.conv import _ConvNd
 
-from .._batch_norm.cpu import activate
+from .._batch_norm.activations import activate
 from .._batch_norm.module import SyncBatchNorm
-from .._batch_norm.with_activation import ACTIVATION_MODULES
-from .._hooks import has_hooks
+from .._torch.modules import has_hooks
 from .trace import IN_PLACE_OPERATORS
 
 # By a node's target: a function, or the name of a method.
@@ -20,6 +19,7 @@ _ACTIVATIONS: dict[Any, str] = {
     **dict.fromkeys((F.leaky_relu, F.leaky_relu_), "leaky_relu"),
     F.silu: "silu",
 }
+ACTIVATION_MODULES = {nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu", nn.SiLU: "silu"}
 _ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 _ALWAYS_NEW_OUTPUT = (_ConvNd, nn.Linear, SyncBatchNorm)
 

@@ -1,33 +1,21 @@
-"""Connects the layer norm's two steps to autograd."""
+"""Connects a layer-norm plan to autograd."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from .._tracing import wants_double_backward
+from .._backend import warn_of_formulas
+from .._gate import is_beyond_kernels
+from .._torch.tensors import may_have_tangents
 from . import formulas, ops
-from .steps import GradientTypes, Options, Steps
-
-
-class Call(NamedTuple):
-    """All that follows from a call's settings and the form of its tensors."""
-
-    steps: Steps
-    options: Options
-    returns_z: bool
-    returns_stats: bool
-    dtype: torch.dtype  # Of the input and the output.
-    gradients: GradientTypes
-    is_shared: bool  # The residual's gradient is the input's, and so is not in `gradients`.
+from .call import Incoming, Inputs, Saved, Spec, Types
+from .plan import EagerPlan, Plan
 
 
 class LayerNormFunction(torch.autograd.Function):
-    """Returns the output, then those of z, the mask and the statistics that the call asks for.
-
-    Without `wants_z`, z is the input itself, or backward will not run.
-    """
+    """Returns the plan's `Results`. z is among them whenever it is made, as double backward
+    reaches the inputs through it."""
 
     @staticmethod
     def forward(
@@ -37,56 +25,51 @@ class LayerNormFunction(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         input_bias: Tensor | None,
-        seeded_call: tuple[Tensor | None, Call],
-    ) -> tuple[Tensor, ...]:
-        seed, call = seeded_call
-        output, z, mask, stats = call.steps.forward(
-            input, residual, weight, bias, input_bias, seed, call.options
-        )
-        ctx.save_for_backward(input if z is None else z, weight, stats, seed)
-        ctx.call = call
-        results: list[Any] = [output, z] if call.returns_z else [output]
-        if mask is not None:
-            results.append(mask)
-        if call.returns_stats:
-            results.append(stats)
-            ctx.mark_non_differentiable(stats)
-        if not is_dynamo_compiling():
-            ctx.set_materialize_grads(False)
-        return tuple(results)
+        plan: Plan,
+    ) -> tuple[Tensor | None, ...]:
+        seed = plan.steps.draw_seed() if plan.drops else None
+        inputs = Inputs(input, residual, weight, bias, input_bias)
+        output, z, mask, stats = plan.steps.forward(inputs, seed)
+        ctx.save_for_backward(input if z is None else z, weight, stats)
+        ctx.call = plan, seed  # No hook sees the seed, since one that rounds would change the mask.
+        ctx.set_materialize_grads(False)
+        if not plan.spec.options.return_stats:
+            return output, z, mask, None
+        ctx.mark_non_differentiable(stats)
+        return output, z, mask, stats
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        steps, options, returns_z, _, dtype, types, is_shared = ctx.call
-        z, weight, stats, seed = ctx.saved_tensors
-        grad_output, grad_z = gradients[0], gradients[1] if returns_z else None
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        plan, seed = ctx.call
+        saved, (grad_output, grad_z, _, _) = Saved(*ctx.saved_tensors), gradients
+        needs, is_shared = plan.needs(ctx.needs_input_grad[:5])
         if grad_output is None:  # Only z was used.
-            grad_output = torch.zeros_like(z, dtype=dtype)
-            types = types[0], types[1], None, None, types[4]
-        grad_z = None if grad_z is None else grad_z.contiguous()
+            spec = plan.spec
+            grad_output = torch.zeros(spec.shape, dtype=spec.types.input, device=spec.device)
+            needs = needs._replace(weight=None, bias=None)
 
-        backward = _differentiable_backward if wants_double_backward() else steps.backward
-        results = backward(grad_output.contiguous(), grad_z, z, weight, stats, seed, options, types)
+        incoming, needs_formulas = Incoming(grad_output, grad_z), torch.is_grad_enabled()
+        tensors, is_eager = (*incoming, *saved), type(plan) is EagerPlan
+        if not is_eager or may_have_tangents() or not plan.backward_gate(grad_z).knows(tensors):
+            if is_beyond_kernels(tensors, is_eager):
+                warn_of_formulas(grad_output)
+                needs_formulas = True
+            elif not needs_formulas:
+                incoming, saved = plan.admit_backward(incoming, saved)
+        if needs_formulas:
+            results = _differentiable_backward(plan.spec, incoming, saved, seed, needs)
+        else:
+            results = plan.steps.backward(incoming, saved, seed, needs)
         if is_shared:
             results[1] = results[0]
         return *results, None
 
 
 def _differentiable_backward(
-    grad_output: Tensor,
-    grad_z: Tensor | None,
-    z: Tensor,
-    weight: Tensor | None,
-    stats: Tensor,
-    seed: Tensor | None,
-    options: Options,
-    types: GradientTypes,
+    spec: Spec, incoming: Incoming, saved: Saved, seed: Tensor | None, needs: Types
 ) -> list[Tensor | None]:
-    mask = None
-    if seed is not None:
-        only_mask = options._replace(wants_z=False, wants_mask=True, wants_stats=False)
-        mask = ops.forward(z.detach(), None, None, None, None, seed, only_mask)[2]
-    normalised, _, rstd = formulas.normalise(z.to(stats.dtype), options.eps, options.rms)
-    return formulas.gradients(
-        grad_output, grad_z, normalised, rstd, weight, mask, options.scale, options.rms, types
-    )
+    mask = None if seed is None else ops.keep_mask(spec, seed)
+    options = spec.options
+    normalised, _, rstd = formulas.normalise(formulas.widen(saved.z), options.eps, options.rms)
+    dense = Incoming(*(None if each is None else each.to_dense() for each in incoming))  # type: ignore[arg-type]
+    return formulas.gradients(dense, normalised, rstd, saved.weight, mask, options, needs)

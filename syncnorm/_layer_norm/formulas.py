@@ -1,7 +1,10 @@
 """The fused layer norm in differentiable torch ops: for the CPU, tracers and double backward."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from .call import Incoming, Inputs, Options, Types
 
 
 def dropout(values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -22,25 +25,54 @@ def normalise(z: Tensor, eps: float, rms: bool) -> tuple[Tensor, Tensor, Tensor]
     return deviation * rstd, mean, rstd
 
 
+def widen(z: Tensor) -> Tensor:
+    return z.to(torch.promote_types(z.dtype, torch.float32))
+
+
+def forward(inputs: Inputs, options: Options) -> list[Tensor]:
+    """The results that the options ask for. The mask is drawn by torch."""
+    input, residual, weight, bias, input_bias = inputs
+    mask = torch.rand_like(input, dtype=torch.float32) >= options.p if options.drops else None
+    z = dropout(input if input_bias is None else input + input_bias, mask, options.scale)
+    z = z if residual is None else (z + residual).to(residual.dtype)
+    z = z.float() if options.residual_in_fp32 else z.to(input.dtype) if residual is None else z
+    results = [_layer_norm(widen(z), weight, bias, options).to(input.dtype)]
+    if options.prenorm:
+        results.append(z)
+    if options.return_mask:
+        results.append(torch.ones_like(input, dtype=torch.bool) if mask is None else mask)
+    if options.return_stats:
+        stats = normalise(widen(z), options.eps, options.rms)[1:]
+        results += [each.squeeze(-1).detach() for each in stats]
+    return results
+
+
+def _layer_norm(z: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options) -> Tensor:
+    if not options.rms and weight is not None:  # As one op, which runtimes have kernels for.
+        shift = None if bias is None else bias.to(z.dtype)
+        return F.layer_norm(z, weight.shape, weight.to(z.dtype), shift, options.eps)
+    output = normalise(z, options.eps, options.rms)[0]
+    output = output if weight is None else output * weight
+    return output if bias is None else output + bias
+
+
 def gradients(
-    grad_output: Tensor,
-    grad_z: Tensor | None,
+    incoming: Incoming,
     normalised: Tensor,
     rstd: Tensor,
     weight: Tensor | None,
     mask: Tensor | None,
-    scale: float,
-    rms: bool,
-    types: tuple[torch.dtype | None, ...],
+    options: Options,
+    needs: Types,
 ) -> list[Tensor | None]:
     """The input, residual, weight, bias and input-bias gradients, for those that have a type."""
-    grad_output = grad_output.to(normalised.dtype)
+    grad_output, grad_z = incoming.grad_output.to(normalised.dtype), incoming.grad_z
     g = grad_output if weight is None else grad_output * weight
-    centred = g if rms else g - g.mean(-1, keepdim=True)
+    centred = g if options.rms else g - g.mean(-1, keepdim=True)
     at_z = (centred - normalised * (g * normalised).mean(-1, keepdim=True)) * rstd
     if grad_z is not None:
         at_z = at_z + grad_z
-    at_input = dropout(at_z, mask, scale)
+    at_input = dropout(at_z, mask, options.scale)
 
     def column_sums(values: Tensor) -> Tensor:
         return values.reshape(-1, values.shape[-1]).sum(0)
@@ -52,4 +84,4 @@ def gradients(
         lambda: column_sums(grad_output),
         lambda: column_sums(at_input),
     )
-    return [None if t is None else f().to(t) for f, t in zip(formulas, types, strict=True)]
+    return [None if t is None else f().to(t) for f, t in zip(formulas, needs, strict=True)]

@@ -6,8 +6,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .._tracing import needs_torch_ops
-from .functional import check_settings, dropout_residual_layer_norm
+from .._torch.modules import tables
+from .._torch.tracing import needs_torch_ops
+from .call import Inputs, Options
+from .checks import check_settings
+from .functional import layer_norm
 
 
 class FusedDropoutResidualLayerNorm(nn.Module):
@@ -75,8 +78,7 @@ class FusedDropoutResidualLayerNorm(nn.Module):
                 nn.init.constant_(parameter, value)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
-        # The dictionary is much quicker than Module.__getattr__, but tools take entries out of it.
-        parameters = self._parameters
+        parameters, _ = tables(self)
         weight: Tensor | None = parameters["weight"] if "weight" in parameters else self.weight
         bias: Tensor | None = parameters["bias"] if "bias" in parameters else self.bias
         shift: Tensor | None = (
@@ -101,12 +103,7 @@ class FusedDropoutResidualLayerNorm(nn.Module):
                 None if t is None else torch.flatten(t, -dims)
                 for t in (residual, weight, bias, shift)
             )
-        result = dropout_residual_layer_norm(
-            input,
-            residual,
-            weight,
-            bias,
-            input_bias=shift,
+        options = Options(
             p=self.p,
             eps=self.eps,
             training=self.training,
@@ -114,12 +111,13 @@ class FusedDropoutResidualLayerNorm(nn.Module):
             prenorm=self.prenorm,
             residual_in_fp32=self.residual_in_fp32,
             rms=self.rms,
+            return_mask=False,
+            return_stats=False,
         )
-        if dims == 1:
-            return result
-        if self.prenorm:
-            return tuple(tensor.unflatten(-1, shape) for tensor in result)
-        return result.unflatten(-1, shape)
+        results = layer_norm(Inputs(input, residual, weight, bias, shift), options)
+        if dims > 1:
+            results = [tensor.unflatten(-1, shape) for tensor in results]
+        return tuple(results) if self.prenorm else results[0]
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError(

@@ -1,126 +1,122 @@
-"""The layer norm's steps as custom ops, for torch.compile. See `Steps` for the contract.
+"""The layer norm's steps as custom ops, for torch.compile and dispatch modes."""
 
-An op cannot return None, so it returns a list of just the results that were asked for.
-"""
-
-from collections.abc import Iterable, Sequence
+import ast
+import functools
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._backend import on_device_of
 from .._checks import accumulator
-from .._custom_ops import define
-from . import backend, cpu
-from .steps import GradientTypes, Options, contiguous
+from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
+from .call import SEEDS, Incoming, Inputs, Options, Results, Saved, Spec, Types
+from .plan import Plan, prepare
 
-# By torch's own op: in one of ours, two calls on one input would be merged and share a mask.
-draw_seed = cpu.draw_seed
-
-
-def _present(results: Iterable[Tensor | None]) -> list[Tensor]:
-    return [result for result in results if result is not None]
+_options = decoder(Options)
 
 
-def _spread(results: list[Tensor], wanted: Sequence[bool]) -> list[Any]:
-    return [results[sum(wanted[:i])] if wanted[i] else None for i in range(len(wanted))]
+def _encode_types(types: Types) -> str:
+    return repr([dtype and str(dtype).removeprefix("torch.") for dtype in types])
 
 
-def _run_forward(
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    input_bias: Tensor | None,
-    seed: Tensor | None,
-    drops: bool,
-    p: float,
-    scale: float,
-    eps: float,
-    rms: bool,
-    z_dtype: torch.dtype,
-    wants_z: bool,
-    wants_mask: bool,
-    wants_stats: bool,
-) -> list[Tensor]:
-    options = Options(drops, p, scale, eps, rms, z_dtype, wants_z, wants_mask, wants_stats)
-    x, residual, weight, bias, input_bias = contiguous(input, residual, weight, bias, input_bias)
-    steps = backend.select(x, (residual, weight, bias, input_bias), options)
-    return _present(steps.forward(x, residual, weight, bias, input_bias, seed, options))
+@functools.cache
+def _types(text: str) -> Types:
+    return Types(*(name and getattr(torch, name) for name in ast.literal_eval(text)))
 
 
-def _fake_forward(input: Tensor, *arguments: Any) -> list[Tensor]:
-    options = Options(*arguments[5:])
-    results = [input.new_empty(input.shape)]
-    if options.wants_z:
-        results.append(input.new_empty(input.shape, dtype=options.z_dtype))
-    if options.wants_mask:
-        results.append(input.new_empty(input.shape, dtype=torch.bool))
-    if options.wants_stats:
-        rows = input.numel() // input.shape[-1]
-        results.append(input.new_empty((2, rows), dtype=accumulator(input.dtype)))
+def _run_forward(*arguments: Any) -> list[Tensor]:
+    *tensors, seed, options, for_backward = arguments
+    inputs = Inputs(*tensors)
+    with on_device_of(inputs.input):
+        plan = prepare(Spec.of(inputs, _options(options), for_backward))
+        if not plan.gate.knows(inputs):
+            inputs = Inputs(*plan.gate.admit(inputs))
+        return present(plan.steps.forward(inputs, seed))
+
+
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    *tensors, _, options, for_backward = arguments
+    input, spec = tensors[0], Spec.of(Inputs(*tensors), _options(options), for_backward)
+    results = [input.new_empty(spec.shape)]
+    if spec.makes_z:
+        results.append(input.new_empty(spec.shape, dtype=spec.z_dtype))
+    if spec.options.return_mask:
+        results.append(input.new_empty(spec.shape, dtype=torch.bool))
+    if spec.makes_stats:
+        results.append(input.new_empty((2, prod(spec.shape[:-1])), dtype=accumulator(input.dtype)))
     return results
 
 
-_forward = define("layer_norm_forward", _run_forward, _fake_forward)
+_forward = define(
+    "layer_norm_forward",
+    f"({optional_tensors(Inputs._fields)}, Tensor? seed, str options, bool for_backward) "
+    "-> Tensor[]",
+    _run_forward,
+    _fake_forward,
+)
 
 
-def forward(
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    input_bias: Tensor | None,
-    seed: Tensor | None,
-    options: Options,
-) -> Any:
-    results = _forward(input, residual, weight, bias, input_bias, seed, *options)
-    return _spread(results, (True, options.wants_z, options.wants_mask, options.wants_stats))
-
-
-def _run_backward(
-    grad_output: Tensor,
-    grad_z: Tensor | None,
-    z: Tensor,
-    weight: Tensor | None,
-    stats: Tensor,
-    seed: Tensor | None,
-    p: float,
-    scale: float,
-    rms: bool,
-    input_type: torch.dtype | None,
-    residual_type: torch.dtype | None,
-    weight_type: torch.dtype | None,
-    bias_type: torch.dtype | None,
-    input_bias_type: torch.dtype | None,
-) -> list[Tensor]:
-    options = Options(seed is not None, p, scale, 0.0, rms, z.dtype, False, False, False)
-    types = input_type, residual_type, weight_type, bias_type, input_bias_type
-    dy, grad_z, z, weight, stats = contiguous(grad_output, grad_z, z, weight, stats)
-    steps = backend.select(dy, (None, weight, None, None), options)
-    return _present(steps.backward(dy, grad_z, z, weight, stats, seed, options, types))
+def _run_backward(*arguments: Any) -> list[Tensor]:
+    incoming, saved = Incoming(*arguments[:2]), Saved(*arguments[2:5])
+    seed, options, types, needs = arguments[5:]
+    like = incoming.grad_output
+    with on_device_of(like):
+        plan = prepare(Spec(tuple(like.shape), like.device, _types(types), _options(options), True))
+        incoming, saved = plan.admit_backward(incoming, saved)
+        return present(plan.steps.backward(incoming, saved, seed, _types(needs)))
 
 
 def _fake_backward(grad_output: Tensor, *arguments: Any) -> list[Tensor]:
     shapes = [grad_output.shape] * 2 + [grad_output.shape[-1:]] * 3
-    wanted = zip(shapes, arguments[-5:], strict=True)
+    wanted = zip(shapes, _types(arguments[-1]), strict=True)
     return [grad_output.new_empty(shape, dtype=t) for shape, t in wanted if t is not None]
 
 
-_backward = define("layer_norm_backward", _run_backward, _fake_backward)
+_backward = define(
+    "layer_norm_backward",
+    f"({optional_tensors(Incoming._fields + Saved._fields)}, Tensor? seed, str options, str types, "
+    "str needs) -> Tensor[]",
+    _run_backward,
+    _fake_backward,
+)
 
 
-def backward(
-    grad_output: Tensor,
-    grad_z: Tensor | None,
-    z: Tensor,
-    weight: Tensor | None,
-    stats: Tensor,
-    seed: Tensor | None,
-    options: Options,
-    types: GradientTypes,
-) -> list[Tensor | None]:
-    results = _backward(
-        grad_output, grad_z, z, weight, stats, seed, options.p, options.scale, options.rms, *types
-    )
-    return _spread(results, [dtype is not None for dtype in types])
+class _OpSteps:
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.options = spec, encode(spec.options)
+
+    def draw_seed(self) -> Tensor:
+        """By torch's op: inside ours, two calls on one input would be merged and share a mask."""
+        return torch.randint(SEEDS, (1,), device=self.spec.device)
+
+    def forward(self, inputs: Inputs, seed: Tensor | None) -> Results:
+        spec = self.spec
+        results = _forward(*inputs, seed, self.options, spec.for_backward)
+        exists = True, spec.makes_z, spec.options.return_mask, spec.makes_stats
+        return Results(*spread(results, exists))
+
+    def backward(
+        self, incoming: Incoming, saved: Saved, seed: Tensor | None, needs: Types
+    ) -> list[Tensor | None]:
+        types = _encode_types(self.spec.types), _encode_types(needs)
+        results = _backward(*incoming, *saved, seed, self.options, *types)
+        return spread(results, (dtype is not None for dtype in needs))
+
+
+class TracedPlan(Plan):
+    """A plan whose steps are the ops. Each op has an eager plan, and its gate, inside."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec, _OpSteps(spec))
+
+    def admit_backward(self, incoming: Incoming, saved: Saved) -> tuple[Incoming, Saved]:
+        return incoming._replace(grad_output=incoming.grad_output.to_dense()), saved
+
+
+def keep_mask(spec: Spec, seed: Tensor) -> Tensor:
+    """The mask that a call with this seed had. Only the steps know how it is drawn."""
+    options = spec.options._replace(prenorm=False, return_mask=True, return_stats=False)
+    zeros = torch.zeros(spec.shape, dtype=spec.types.input, device=spec.device)
+    return _forward(*Inputs(zeros), seed, encode(options), False)[1]

@@ -1,1 +1,1 @@
-"""The only code that knows CuPy: compiler, launch plans, and a launcher per operation. Private."""
+"""The only code that knows CuPy. Private."""

@@ -3,7 +3,7 @@
 import pytest
 import torchrun
 
-pytestmark = pytest.mark.stacks
+pytestmark = [pytest.mark.stacks, pytest.mark.xdist_group("trainers")]
 pytest.importorskip("torchvision", reason="needs the stacks extra")
 
 CASES = "stacks/trainers.py"

@@ -1,0 +1,94 @@
+// Batch norm, forward, after the all-reduce: activation(norm(input) + residual), and the
+// running statistics.
+#include "batch_norm/channel.cuh"
+
+using RunningMean = RUNNING_MEAN_T;
+using RunningVar = RUNNING_VAR_T;
+
+struct Arguments {
+  Geometry geometry;
+  Layer layer;
+  const T* input;
+  const T* residual;
+  T* output;
+  unsigned char* open_bits;  // Where the activation was open, if backward cannot recompute that.
+  RunningMean* running_mean;
+  RunningVar* running_var;
+  const int64* num_batches_tracked;  // Given for a cumulative average, in place of the momentum.
+  int* lost_channel;                 // In host memory: 1 + a channel whose weight is lost in rounding.
+  double momentum;
+  int64 skip_nonfinite;
+};
+
+struct Running {
+  RunningMean mean;
+  RunningVar variance;
+  int64 batches;
+};
+
+DEVICE void update_running_stats(const Arguments& a, int c, const Running& old, const Channel& batch) {
+  const double share = a.num_batches_tracked ? 1.0 / old.batches : a.momentum;
+  const double unbiased = batch.variance * batch.count / fmax(batch.count - 1, 1.0);
+  const RunningMean mean = RunningMean(Acc((1 - share) * Acc(old.mean) + share * batch.mean));
+  const RunningVar var = RunningVar(Acc((1 - share) * Acc(old.variance) + share * unbiased));
+  if (a.skip_nonfinite && !(isfinite(Acc(mean)) && isfinite(Acc(var)))) return;
+  if (batch.count > 0) a.running_mean[c] = mean;
+  if (batch.count > 1) a.running_var[c] = var;
+}
+
+DEVICE Affine prepare_channel(const Arguments& a, int c, bool is_owner) {
+  const int channels = a.geometry.channels;
+  Running running = {};
+  if (is_owner || !kTraining)
+    running = {read_now(a.running_mean, c), read_now(a.running_var, c), read_now(a.num_batches_tracked, 0)};
+  const Channel channel = kTraining ? Channel(a.layer, channels, c)
+                                    : Channel(a.layer, channels, c, Acc(running.mean), Acc(running.variance));
+  if (is_owner) {
+    if (kTraining && a.running_mean) update_running_stats(a, c, running, channel);
+    if (!kTraining && a.layer.statistics) {
+      a.layer.statistics[c] = channel.mean;
+      a.layer.statistics[channels + c] = channel.variance;
+    }
+    if (kInplace && a.lost_channel && channel.is_within_rounding(1)) *a.lost_channel = 1 + c;
+  }
+  return channel.affine();
+}
+
+struct Loaded {
+  Elements input, residual;
+};
+
+template <class Walk>
+DEVICE void affine(const Arguments& a) {
+  const Walk walk(a.geometry);
+  const Acc negative_slope = a.layer.negative_slope;
+  Affine affines[Walk::kSlots];
+
+  traverse<kResidual ? 2 : 1, Order::kBackwards>(
+      walk, all_aligned(a.input, a.residual, a.output),
+      [&](const Position& at) {
+        Loaded loaded = {at.load<Cache::kKeep>(a.input)};
+        if (kResidual) loaded.residual = at.load<Cache::kStream>(a.residual);
+        return loaded;
+      },
+      [&] {
+        share_by_channel(walk, affines,
+                         [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner); });
+      },
+      [&](const Position& at, const Loaded& loaded) {
+        Acc output[kLanes];
+        unsigned open = 0;
+#pragma unroll
+        for (int j = 0; j < kLanes; ++j) {
+          Acc value = affines[Walk::slot(j)](loaded.input[j]);
+          if (kResidual) value += Acc(loaded.residual[j]);
+          open |= is_open(value) << j;
+          output[j] = activate(value, negative_slope);
+        }
+        at.store(a.output, output);
+        if (kResidual && kPiecewise && a.open_bits && at.lanes) a.open_bits[at.bits_index] = open;
+      },
+      [] {});
+}
+
+KERNEL_FOR_EACH_WALK(affine)

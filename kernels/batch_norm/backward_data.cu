@@ -1,0 +1,67 @@
+// Batch norm, backward, after the all-reduce. With g the gradient at the activation's input:
+// grad_input = weight * inv_std * (g - mean(g) - normalised * mean(g * normalised)).
+#include "batch_norm/channel.cuh"
+
+struct Arguments {
+  Geometry geometry;
+  Layer layer;
+  const T* grad_output;
+  const T* saved;  // The input, or in place the output.
+  const double* sums;
+  T* grad_input;
+};
+
+struct Coefficients {
+  Affine affine;
+  Acc constant, per_deviation;  // What the two means take off g.
+};
+
+DEVICE Coefficients prepare_channel(const Arguments& a, int c) {
+  const int channels = a.geometry.channels;
+  const double sum = read_now(a.sums, c), product_sum = read_now(a.sums, channels + c);
+  const Channel channel(a.layer, channels, c);
+  if (!kTraining) return {channel.backward_affine(), 0, 0};
+  const Normaliser n = channel.normaliser();
+  const double share = 1 / channel.count;
+  const double per_deviation = product_sum * share * n.unit;
+  return {channel.backward_affine(), Acc(sum * share - n.remainder * per_deviation),
+          Acc(per_deviation)};
+}
+
+struct Loaded {
+  Elements grad_output, saved;
+};
+
+template <class Walk>
+DEVICE void backward_data(const Arguments& a) {
+  const Walk walk(a.geometry);
+  const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
+  Coefficients coefficients[Walk::kSlots];
+
+  traverse<2, Order::kBackwards>(
+      walk, all_aligned(a.grad_output, a.saved, a.grad_input),
+      [&](const Position& at) {
+        Loaded loaded = {at.load<Cache::kStream>(a.grad_output)};
+        // Not needed again either, but streaming both is 1% slower.
+        if (kTraining || kHasActivation) loaded.saved = at.load<Cache::kKeep>(a.saved);
+        return loaded;
+      },
+      [&] {
+        share_by_channel(walk, coefficients, [&](int c, int, bool) { return prepare_channel(a, c); });
+      },
+      [&](const Position& at, const Loaded& loaded) {
+        Acc grad_input[kLanes];
+#pragma unroll
+        for (int j = 0; j < kLanes; ++j) {
+          const Coefficients& c = coefficients[Walk::slot(j)];
+          const Restored restored(loaded.saved[j], c.affine, inverse_slope);
+          Acc g = activate_backward(loaded.grad_output[j], restored.activation_input, negative_slope);
+          if (kTraining) g = (g - c.constant) - restored.deviation * c.per_deviation;
+          grad_input[j] = g * c.affine.scale;
+        }
+        at.store(a.grad_input, grad_input);
+      },
+      [] {});
+}
+
+KERNEL_FOR_EACH_WALK(backward_data)

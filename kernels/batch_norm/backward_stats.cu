@@ -1,0 +1,80 @@
+// Batch norm, backward, before the all-reduce. With g the gradient at the activation's input:
+// this rank's sums of g and g * normalised, which are also its bias and weight gradients.
+#include "batch_norm/channel.cuh"
+#include "batch_norm/channel_sums.cuh"
+
+struct Arguments {
+  Geometry geometry;
+  Scratch scratch;
+  Layer layer;
+  const T* grad_output;
+  const T* saved;  // The input, or in place the output.
+  const T* residual;
+  const unsigned char* open_bits;
+  double* sums;
+  Weight* grad_weight;
+  Bias* grad_bias;
+  T* grad_residual;  // g itself, which backward_data then reads.
+};
+
+struct Loaded {
+  Elements grad_output, saved, residual;
+  unsigned open_bits;
+};
+
+template <class Walk>
+DEVICE void backward_stats(const Arguments& a) {
+  __shared__ Normaliser normalisers[kMaxTileChannels];
+  const Walk walk(a.geometry);
+  const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
+  Affine affines[Walk::kSlots];
+  Pair<Acc> sums[Walk::kSlots] = {};
+
+  traverse<kResidual && !kPiecewise ? 3 : 2, Order::kForwards>(
+      walk, all_aligned(a.grad_output, a.saved, a.residual, a.grad_residual),
+      [&](const Position& at) {
+        constexpr Cache kGradient = kResidual ? Cache::kStream : Cache::kKeep;
+        Loaded loaded = {at.load<kGradient>(a.grad_output), at.load<Cache::kKeep>(a.saved)};
+        if (kResidual && kPiecewise && at.lanes) loaded.open_bits = a.open_bits[at.bits_index];
+        if (kResidual && !kPiecewise) loaded.residual = at.load<Cache::kStream>(a.residual);
+        return loaded;
+      },
+      [&] {
+        share_by_channel(walk, affines, [&](int c, int place, bool) {
+          const Channel channel(a.layer, a.geometry.channels, c);
+          normalisers[place] = channel.normaliser();
+          return channel.backward_affine();
+        });
+      },
+      [&](const Position& at, const Loaded& loaded) {
+        Acc gradient[kLanes], deviation[kLanes];
+#pragma unroll
+        for (int j = 0; j < kLanes; ++j) {
+          Restored restored(loaded.saved[j], affines[Walk::slot(j)], inverse_slope);
+          if (kResidual && !kPiecewise) restored.activation_input += Acc(loaded.residual[j]);
+          deviation[j] = restored.deviation;
+          gradient[j] =
+              kResidual && kPiecewise
+                  ? let_through(loaded.grad_output[j], loaded.open_bits >> j & 1, negative_slope)
+                  : activate_backward(loaded.grad_output[j], restored.activation_input, negative_slope);
+        }
+        at.for_lanes([&](int j) { sums[Walk::slot(j)] += {gradient[j], gradient[j] * deviation[j]}; });
+        if (kResidual) at.store(a.grad_residual, gradient);
+      },
+      [] {});
+
+  Sums mine[Walk::kSlots];
+#pragma unroll
+  for (int s = 0; s < Walk::kSlots; ++s) mine[s] = {sums[s].first, sums[s].second};
+  BlockSums block = sum_over_block(walk, mine);
+  if (block.place >= 0) {
+    const Normaliser n = normalisers[block.place];
+    block.sums.second = (block.sums.second - n.remainder * block.sums.first) * n.unit;
+  }
+  sum_over_grid(a.geometry, block, a.scratch, a.sums, [&](int c, const Sums& total) {
+    if (a.grad_bias) a.grad_bias[c] = Bias(Acc(total.first));
+    if (a.grad_weight) a.grad_weight[c] = Weight(Acc(total.second));
+  });
+}
+
+KERNEL_FOR_EACH_WALK(backward_stats)

@@ -1,0 +1,227 @@
+// How the threads of a batch-norm kernel cover a dense (outer, channels, inner) tensor.
+//
+// blockIdx.x picks a tile of channels and blockIdx.y a share of its data. Under every walk a
+// lane of a thread stays on one channel throughout, so sums and coefficients live in registers.
+#pragma once
+#include "common/vector.cuh"
+
+using T = INPUT_T;
+using Acc = ACCUMULATOR_T;
+
+constexpr int kThreads = THREADS;
+constexpr int kMaxTileChannels = MAX_TILE_CHANNELS;
+constexpr int kLanes = kVectorBytes / sizeof(T);
+using Elements = Vector<T, kLanes>;
+
+// Made by syncnorm/cuda/batch_norm/tiling.py, which describes the fields.
+struct Geometry {
+  int64 total;
+  int64 row_length;
+  int64 inner;
+  int channels;
+  int folded_channels;
+  int tile_channels;
+  int width;
+  int steps;
+  unsigned plane_vectors;
+  unsigned channel_vectors;
+  unsigned magic;
+  unsigned shift;
+  unsigned padding;
+};
+
+// One vector of the tensor, as a thread meets it.
+struct Position {
+  int64 offset;
+  int64 bits_index;  // Its byte in the activation's open bits.
+  unsigned lanes;    // The lanes that are this thread's to use.
+  bool whole;        // Aligned and inside the tensor: one load reads it.
+
+  template <Cache kCache>
+  DEVICE Elements load(const T* tensor) const {
+    return whole ? Elements::load<kCache>(tensor + offset)
+                 : Elements::load_lanes(tensor + offset, lanes);
+  }
+
+  DEVICE void store(T* tensor, const Acc (&values)[kLanes]) const {
+    const Elements v = Elements::of(values);
+    if (whole && lanes == Elements::kAllLanes) v.store(tensor + offset);
+    else v.store_lanes(tensor + offset, lanes);
+  }
+
+  template <class Visit>
+  DEVICE void for_lanes(Visit visit) const {
+    if (lanes == Elements::kAllLanes) {
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j) visit(j);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j)
+        if (lanes >> j & 1) visit(j);
+    }
+  }
+};
+
+// For channels-last tensors and small planes: the tensor is a matrix with rows of all channels,
+// and a thread goes down one column of vectors. Each of its lanes may have another channel.
+struct Columns {
+  static constexpr int kSlots = kLanes;
+  static constexpr int kLoads = 8;  // In flight per thread, within its share of the registers.
+  static DEVICE int slot(int lane) { return lane; }
+
+  const Geometry& g;
+  int column, rows, steps;
+  int64 start, stride;
+
+  DEVICE explicit Columns(const Geometry& geometry) : g(geometry) {
+    const int row = threadIdx.x / g.width;
+    column = (threadIdx.x - row * g.width) * kLanes;
+    rows = kThreads / g.width;
+    const int64 in_row = int64(blockIdx.x) * g.width * kLanes + column;
+    start = (int64(blockIdx.y) * rows + row) * g.row_length + in_row;
+    stride = int64(gridDim.y) * rows * g.row_length;
+    steps = row < rows && in_row < g.row_length ? g.steps : 0;
+    if (steps > 0 && start + (steps - 1) * stride >= g.total) --steps;
+  }
+
+  DEVICE Position at(int step, bool whole) const {
+    const int64 offset = start + step * stride;
+    const unsigned lanes = whole ? Elements::kAllLanes : first_lanes<kLanes>(g.total - offset);
+    return {offset, int64(uint64(offset) / kLanes), lanes, whole};
+  }
+
+  // Calls visit(slot, channel within the tile) for each slot.
+  template <class Visit>
+  DEVICE void for_slots(Visit visit) const {
+    int channel = column / run(), within = column - channel * run();
+    channel %= g.tile_channels;
+#pragma unroll
+    for (int j = 0; j < kSlots; ++j) {
+      visit(j, channel);
+      if (++within == run()) {
+        within = 0;
+        if (++channel == g.tile_channels) channel = 0;
+      }
+    }
+  }
+
+  // The block's slots, in thread order, form an array [repeats][tile_channels][run].
+  DEVICE int run() const { return int(g.inner); }
+  DEVICE int repeats() const { return rows * (g.width * kLanes / (g.tile_channels * run())); }
+};
+
+// For large planes: a team of `width` threads goes through the planes of one channel. Ragged
+// planes start or end inside a vector, and share it with their neighbour, lane by lane.
+template <bool kRagged>
+struct Planes {
+  static constexpr int kSlots = 1;
+  static constexpr int kLoads = 4;
+  static DEVICE int slot(int) { return 0; }
+
+  const Geometry& g;
+  int team, channel, steps;
+  unsigned start, stride;
+
+  DEVICE explicit Planes(const Geometry& geometry) : g(geometry) {
+    team = threadIdx.x / g.width;
+    channel = blockIdx.x * g.tile_channels + team;
+    start = blockIdx.y * g.width + threadIdx.x - team * g.width;
+    stride = gridDim.y * g.width;
+    steps = channel < g.channels ? g.steps : 0;
+    if (steps > 0 && start + (steps - 1) * stride >= g.channel_vectors) --steps;
+  }
+
+  DEVICE Position at(int step, bool whole) const {
+    const unsigned index = start + step * stride;
+    const unsigned sample = (__umulhi(index, g.magic) + index) >> g.shift;  // / plane_vectors
+    const unsigned along = index - sample * g.plane_vectors;
+    const int64 first = sample * g.row_length + channel * g.inner;
+    const int head = kRagged ? first & (kLanes - 1) : 0;
+    const int64 offset = first - head + int64(along) * kLanes;
+    if (!kRagged) return {offset, int64(uint64(offset) / kLanes), Elements::kAllLanes, whole};
+
+    // Only the last two vectors can lack lanes at their end; for those, 32 bits are enough.
+    const int left = unsigned(g.inner) + head - along * kLanes;
+    unsigned lanes = along + 2 < g.plane_vectors ? Elements::kAllLanes : first_lanes<kLanes>(left);
+    if (along == 0) lanes &= ~0u << head;
+    // A spare byte of open bits per plane keeps two planes from writing to the same one.
+    const int64 plane = int64(sample) * g.channels + channel;
+    return {offset, int64(uint64(offset) / kLanes) + plane, lanes, whole};
+  }
+
+  template <class Visit>
+  DEVICE void for_slots(Visit visit) const { visit(0, team); }
+
+  DEVICE int run() const { return g.width; }
+  DEVICE int repeats() const { return 1; }
+};
+
+// A second pass goes backwards, to find the end of the first still in L2.
+enum class Order { kForwards, kBackwards };
+
+// Calls use(position, load(position)) for each of this thread's vectors, in batches; load() reads
+// kTensors tensors. prepare() runs once in every thread, while the first loads are in flight;
+// settle() runs after each batch.
+template <int kTensors, Order kOrder, class Walk, class Load, class Prepare, class Use, class Settle>
+DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare, Use use,
+                     Settle settle) {
+  constexpr int kDepth = Walk::kLoads / kTensors;
+  // Vectors used between refills: fewer keep more loads in flight, but single ones wait on others.
+  constexpr int kRefill = kDepth > 2 ? 2 : 1;
+  static_assert(kDepth % kRefill == 0);
+  int whole = aligned ? walk.steps : 0;
+  while (whole > 0 && walk.at(whole - 1, true).offset + kLanes > walk.g.total) --whole;
+
+  const auto at = [&](int i) {
+    return walk.at(kOrder == Order::kForwards ? i : whole - 1 - i, true);
+  };
+  decltype(load(at(0))) held[kDepth];
+  const auto fetch = [&](int first, int k) {
+    if (first + k < whole) held[k] = load(at(first + k));
+  };
+
+#pragma unroll
+  for (int k = 0; k < kDepth; ++k) fetch(0, k);
+  prepare();
+  for (int first = 0; first < whole; first += kDepth) {
+#pragma unroll
+    for (int part = 0; part < kDepth; part += kRefill) {
+#pragma unroll
+      for (int k = part; k < part + kRefill; ++k)
+        if (first + k < whole) use(at(first + k), held[k]);
+#pragma unroll
+      for (int k = part; k < part + kRefill; ++k) fetch(first + kDepth, k);
+    }
+    settle();
+  }
+#pragma unroll 1
+  for (int step = whole; step < walk.steps; ++step) {
+    const Position position = walk.at(step, false);
+    use(position, load(position));
+    settle();
+  }
+}
+
+// One thread per channel of the tile calls make(channel, place in the tile, is_owner), and every
+// thread takes the results for its slots. Of the whole grid, one thread owns each channel.
+template <class Walk, class Value, class Make>
+DEVICE void share_by_channel(const Walk& walk, Value (&mine)[Walk::kSlots], Make make) {
+  __shared__ Value table[kMaxTileChannels];
+  const Geometry& g = walk.g;
+  const int folded = blockIdx.x * g.tile_channels + threadIdx.x;
+  if (threadIdx.x < g.tile_channels && folded < g.folded_channels)
+    table[threadIdx.x] =
+        make(folded % g.channels, threadIdx.x, blockIdx.y == 0 && folded < g.channels);
+  __syncthreads();
+  walk.for_slots([&](int slot, int place) { mine[slot] = table[place]; });
+}
+
+#define KERNEL(step, walk, Walk, blocks_per_sm)                         \
+  extern "C" __global__ void __launch_bounds__(kThreads, blocks_per_sm) \
+      syncnorm_##step##_##walk(const Arguments a) { step<Walk>(a); }
+
+// All walks are compiled together, so that a new shape never needs the compiler.
+#define KERNEL_FOR_EACH_WALK(step)                   \
+  KERNEL(step, columns, Columns, COLUMNS_BLOCKS)     \
+  KERNEL(step, planes, Planes<false>, PLANES_BLOCKS) \
+  KERNEL(step, ragged_planes, Planes<true>, PLANES_BLOCKS)

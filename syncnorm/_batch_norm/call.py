@@ -1,0 +1,157 @@
+"""The records of a batch-norm call, and the local steps that a backend makes of them."""
+
+import warnings
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .activations import is_piecewise
+from .layout import dense_strides
+
+
+class Options(NamedTuple):
+    training: bool  # Whether the statistics are the batch's.
+    tracks: bool  # Whether a training call moves the running statistics.
+    momentum: float | None
+    eps: float
+    activation: str | None
+    negative_slope: float
+    inplace: bool  # Backward gets the output where it would get the input.
+    skip_nonfinite: bool
+
+
+class Inputs(NamedTuple):
+    input: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    num_batches_tracked: Tensor | None = None
+
+    def without_running(self) -> "Inputs":
+        return Inputs(self.input, self.weight, self.bias, self.residual)
+
+
+RUNNING = "running_mean", "running_var", "num_batches_tracked"
+
+
+class Types(NamedTuple):
+    """Of the `Inputs`. None stands for one that is absent."""
+
+    input: torch.dtype
+    weight: torch.dtype | None = None
+    bias: torch.dtype | None = None
+    residual: torch.dtype | None = None
+    running_mean: torch.dtype | None = None
+    running_var: torch.dtype | None = None
+    num_batches_tracked: torch.dtype | None = None
+
+
+class Spec(NamedTuple):
+    """All that a plan depends on."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # Dense, and shared by every tensor of that shape.
+    device: torch.device
+    types: Types
+    options: Options
+    for_backward: bool
+    in_op: bool  # A custom op overwrites no input, and leaves no byte of a result undefined.
+
+    @classmethod
+    def of(cls, inputs: Inputs, options: Options, for_backward: bool, in_op: bool) -> "Spec":
+        x = inputs.input
+        types = Types._make(None if tensor is None else tensor.dtype for tensor in inputs)
+        return cls(tuple(x.shape), dense_strides(x), x.device, types, options, for_backward, in_op)
+
+    @property
+    def overwrites(self) -> bool:
+        return self.options.inplace and not self.in_op
+
+    @property
+    def activates_sum(self) -> bool:
+        """Whether the activation's input includes a residual, and so is not the norm's output."""
+        return self.types.residual is not None and self.options.activation is not None
+
+    @property
+    def saves_bits(self) -> bool:
+        return self.for_backward and self.activates_sum and is_piecewise(self.options.activation)
+
+    @property
+    def saves_residual(self) -> bool:
+        return self.activates_sum and not is_piecewise(self.options.activation)
+
+
+class Saved(NamedTuple):
+    """What backward needs and autograd keeps. Hooks may move or change these."""
+
+    input: Tensor | None  # Unless in place,
+    output: Tensor | None  # and then this.
+    weight: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None  # For a smooth activation of a sum.
+    open_bits: Tensor | None  # For a piecewise one: where it was open.
+
+    @property
+    def values(self) -> Tensor:
+        """The one of the input and the output that was saved."""
+        return self.output if self.input is None else self.input  # type: ignore[return-value]
+
+
+class Statistics(NamedTuple):
+    """What forward normalised with, in float64. No hook sees these, since rounding ruins them."""
+
+    sums: Tensor | None  # Training: the 2C+1 totals of x and x², and the count.
+    running: Tensor | None  # Eval: a copy of the running mean and variance, if backward will run.
+
+
+class Needs(NamedTuple):
+    input: bool
+    weight: bool
+    bias: bool
+    residual: bool
+
+
+class LocalGradients(NamedTuple):
+    """What the first step of backward gives, with g the gradient at the activation's input."""
+
+    sums: Tensor  # 2C+1 float64: this rank's sums of g and g · normalised, and its count.
+    weight: Tensor | None
+    bias: Tensor | None
+    g: Tensor | None  # If the spec `activates_sum`.
+
+
+class Steps(Protocol):
+    """The work between the collectives, for one spec. Every tensor has passed the gate."""
+
+    def local_stats(self, inputs: Inputs, /) -> Tensor:
+        """Counts the batch, and returns 2C+1 float64: the sums of x and x², and the count."""
+
+    def affine(
+        self, inputs: Inputs, sums: Tensor | None, /
+    ) -> tuple[Tensor, Statistics, Tensor | None]:
+        """Updates the running statistics. Returns the output, and for backward the statistics and
+        the open bits. Without `sums` it normalises with the running statistics."""
+
+    def backward_stats(
+        self, grad_output: Tensor, saved: Saved, statistics: Statistics, needs: Needs, /
+    ) -> LocalGradients: ...
+
+    def backward_data(
+        self, gradient: Tensor, saved: Saved, statistics: Statistics, sums: Tensor | None, /
+    ) -> Tensor:
+        """Returns the input gradient. `gradient` is g where the first step gave it, and else the
+        output's. `sums` are the totals of that step's, in training."""
+
+
+def warn_of_lost_channel(channel: int) -> None:
+    warnings.warn(
+        f"a SyncBatchNorm with inplace=True has a weight of zero (or one too small beside its "
+        f"bias for the input's type) in channel {channel}. The input cannot be rebuilt from the "
+        "output there, so that weight's gradient is noisy or 0. Use inplace=False for this layer, "
+        "or start its weights away from zero",
+        RuntimeWarning,
+        stacklevel=1,
+    )

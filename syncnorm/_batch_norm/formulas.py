@@ -1,0 +1,114 @@
+"""Batch norm in torch's own differentiable ops: for tracers, transforms and double backward."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._exchange.exchange import Exchange
+from .activations import ACTIVATIONS, activate
+from .call import Inputs, Needs, Options, Saved, Statistics
+from .plan import Gradients, Plan
+
+
+def forward(inputs: Inputs, options: Options) -> Tensor:
+    """On this rank alone."""
+    input, weight, bias, residual, mean, var, batches = inputs
+    share = options.momentum
+    if batches is not None:
+        batches.add_(1)
+        share = 1 / float(batches) if share is None else share
+    output = F.batch_norm(
+        input, mean, var, weight, bias, options.training, share or 0.0, options.eps
+    )
+    if residual is not None:
+        output = output + residual
+    return activate(output, options.activation, options.negative_slope)
+
+
+class _AllReduce(torch.autograd.Function):
+    """`anchors` keep this node in the graph of a rank whose sums need no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, sums: Tensor, exchange: Exchange, *anchors: Tensor | None) -> Tensor:
+        ctx.call = exchange, len(anchors)
+        copy = sums.clone(memory_format=torch.contiguous_format)
+        return exchange.all_reduce(copy, "double backward")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        exchange, anchors = ctx.call
+        return _AllReduce.apply(gradient, exchange), None, *[None] * anchors
+
+
+def backward(
+    plan: Plan,
+    grad_output: Tensor,
+    saved: Saved,
+    statistics: Statistics,
+    needs: Needs,
+    exchange: Exchange | None,
+) -> Gradients:
+    """In float64."""
+    options, input, weight, bias = plan.spec.options, saved.input, saved.weight, saved.bias
+    if input is None:
+        raise RuntimeError(
+            "double backward (create_graph=True) and batched gradients need the input, which "
+            "inplace=True has overwritten: use inplace=False"
+        )
+    channels = input.shape[1]
+    dims = [0, *range(2, input.dim())]
+    shape = [channels] + [1] * (input.dim() - 2)
+
+    def means(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        count: Any = input.numel() // channels
+        if exchange is not None:
+            sums = torch.cat([first, second, first.new_full((1,), count)])
+            sums = _AllReduce.apply(sums, exchange, weight, bias)
+            first, second, count = sums[:channels], sums[channels:-1], sums[-1].detach()
+        count = count + (count == 0)
+        return (first / count).view(shape), (second / count).view(shape)
+
+    x, g = input.double(), grad_output.to_dense().double()
+    if statistics.sums is not None:
+        rough_mean = statistics.sums[:channels] / statistics.sums[-1].clamp(min=1)
+        x = x - rough_mean.view(shape)  # Keeps the digits.
+        mean, mean_square = means(x.sum(dims), x.square().sum(dims))
+        variance = (mean_square - mean.square()).clamp(min=0)
+    else:
+        assert statistics.running is not None
+        mean, variance = statistics.running.view(2, *shape)
+    inv_std = (variance + options.eps).rsqrt()
+    normalised = (x - mean) * inv_std
+    gain = 1.0 if weight is None else weight.double().view(shape)
+
+    if saved.open_bits is not None:
+        assert options.activation is not None
+        closed = _closed(plan, saved, statistics)
+        g = ACTIVATIONS[options.activation].let_through(g, closed, options.negative_slope)
+    elif options.activation is not None:
+        value = normalised * gain + (0.0 if bias is None else bias.double().view(shape))
+        value = value if saved.residual is None else value + saved.residual
+        g = ACTIVATIONS[options.activation].backward(g, value, options.negative_slope)
+
+    grad_bias, grad_weight = g.sum(dims), (g * normalised).sum(dims)
+    centred = g
+    if options.training:
+        mean_g, mean_product = means(grad_bias, grad_weight)
+        centred = g - mean_g - normalised * mean_product
+    # Autograd casts each gradient to the type of its tensor.
+    gradients = centred * gain * inv_std, grad_weight, grad_bias, g
+    return tuple(value if needed else None for value, needed in zip(gradients, needs, strict=True))
+
+
+@torch.no_grad()
+def _closed(plan: Plan, saved: Saved, statistics: Statistics) -> Tensor:
+    """Only the steps know the order of the bits. They change a gradient of ones where closed."""
+    spec = plan.spec
+    ones = torch.empty_strided(spec.shape, spec.strides, dtype=spec.types.input, device=spec.device)
+    ones = ones.fill_(1)
+    ones, saved = plan.admit_backward(ones, saved)
+    g = plan.steps.backward_stats(ones, saved, statistics, Needs(False, False, False, False)).g
+    assert g is not None
+    return g != 1

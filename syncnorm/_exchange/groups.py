@@ -1,0 +1,61 @@
+"""Which group a layer synchronises over."""
+
+from typing import Any, TypeAlias
+
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+
+Group: TypeAlias = "dist.ProcessGroup"
+
+_AVAILABLE = dist.is_available()
+STORE_ERRORS = (dist.DistStoreError, dist.DistNetworkError) if _AVAILABLE else ()
+
+
+def resolve(process_group: Any) -> "Group | None":
+    """The group to all-reduce over, or None for a local batch norm."""
+    if process_group is None:
+        # Reading WORLD makes torch.compile compile again once there is one. In torch 2.11 it
+        # cannot tell that it is None.
+        world = dist.group.WORLD if _AVAILABLE else None
+        if world is None or (is_dynamo_compiling() and not dist.is_initialized()):
+            return None
+        return world if world.size() > 1 else None
+    if isinstance(process_group, dist.ProcessGroup):
+        return process_group
+    if isinstance(process_group, tuple):
+        return _restore(process_group)
+    if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(
+            f"rank {dist.get_rank()} is not a member of process_group: give each rank the group "
+            "that it is in, as dist.new_subgroups() does"
+        )
+    raise TypeError(
+        f"process_group must be a ProcessGroup or None, not {type(process_group).__name__} "
+        "(from a DeviceMesh, take mesh.get_group(name))"
+    )
+
+
+def picklable(process_group: Any) -> Any:
+    """A group cannot be saved, so the tuple of its ranks stands in for it."""
+    if not (_AVAILABLE and isinstance(process_group, dist.ProcessGroup)):
+        return process_group
+    try:
+        return tuple(ranks(process_group))
+    except (KeyError, ValueError):  # The group has been destroyed, and its ranks forgotten.
+        return ()
+
+
+def _restore(saved_ranks: tuple[int, ...]) -> Group:
+    world = dist.group.WORLD
+    if world is not None and saved_ranks == tuple(range(world.size())):
+        return world
+    raise RuntimeError(
+        f"this layer was saved with a process_group (ranks {list(saved_ranks)}), which a file "
+        "cannot hold. Call convert_sync_batchnorm(model, process_group) with the group to use "
+        "now, or set layer.process_group = None for the default group"
+    )
+
+
+def ranks(group: Group) -> list[int]:
+    """The global ranks of a group's members."""
+    return dist.get_process_group_ranks(group)

@@ -1,0 +1,115 @@
+"""The one gate before the raw pointers.
+
+A kernel trusts an address and a layout. So every tensor passes here on its way to one: inputs,
+parameters, buffers, incoming gradients, and saved tensors when they come back, since a hook may
+have changed their strides and `.data` their type. The gate lets through plain, backed tensors of
+the planned form, mends what a copy or a wait can mend, and refuses the rest.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._torch import tensors as kinds
+from ._torch.private import tensor_guard
+
+_MOST_GUARDS = 8  # One for each mix of frozen tensors, autocast and inference mode.
+
+
+class Form(NamedTuple):
+    """A dense tensor, as a plan expects it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def vector(length: int, dtype: torch.dtype | None) -> Form | None:
+    return None if dtype is None else Form((length,), (1,), dtype)
+
+
+def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
+    """The stride of a dimension of size 1 is never used."""
+    actual = tensor.stride()
+    return actual == strides or all(
+        size == 1 or a == b for size, a, b in zip(tensor.shape, actual, strides, strict=True)
+    )
+
+
+def is_beyond_kernels(tensors: Sequence[Tensor | None], is_eager: bool) -> bool:
+    """Whether a backward pass has a tensor that only torch's own ops can read, however it is
+    copied. Unless the plan `is_eager`, its custom ops leave a wrapper to unwrap itself."""
+
+    def is_opaque(tensor: Tensor) -> bool:
+        if kinds.is_wrapper(tensor):
+            return is_eager and not kinds.is_pending(tensor)
+        return tensor.layout is torch.strided and not kinds.has_storage(tensor)
+
+    return kinds.has_tangent(tensors) or any(t is not None and is_opaque(t) for t in tensors)
+
+
+def _check_backed(name: str, tensor: Tensor) -> None:
+    if not tensor.numel() or kinds.is_lazy_zeros(tensor) or not kinds.has_storage(tensor):
+        return
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if tensor.untyped_storage().nbytes() < needed or not (tensor.is_meta or tensor.data_ptr()):
+        raise ValueError(
+            f"{name} has no memory behind it: its storage has been freed or shrunk, as FSDP and "
+            "offloading do between uses"
+        )
+
+
+class Gate:
+    """For the tensors of one direction of one plan. One whose form is None must be absent."""
+
+    def __init__(self, device: torch.device, forms: Mapping[str, Form | None]) -> None:
+        self._device, self._forms = device, forms
+        self._exists = [form is not None for form in forms.values()]
+        self._bytes = [prod(f.shape) * f.dtype.itemsize for f in forms.values() if f is not None]
+        self._guards: list[Callable[..., bool]] = []
+
+    def knows(self, tensors: Sequence[Any]) -> bool:
+        """The quick test: whether the tensors are just like some that have passed unchanged."""
+        present = [*compress(tensors, self._exists)]
+        for guard in self._guards:
+            if guard(*present):
+                for tensor, size in zip(present, self._bytes):  # noqa: B905
+                    if tensor.untyped_storage().nbytes() < size:
+                        return False
+                return True
+        return False
+
+    def admit(self, tensors: Sequence[Any]) -> list[Any]:
+        """The tensors, with a copy in the place of each that a kernel could not read as it is."""
+        admitted: list[Any] = [
+            None if form is None else self._mend(name, tensor, form)
+            for (name, form), tensor in zip(self._forms.items(), tensors, strict=True)
+        ]
+        pairs = [*compress(zip(admitted, tensors, strict=True), self._exists)]
+        if all(new is old and type(new) in kinds.PLAIN_TYPES for new, old in pairs):
+            guard = tensor_guard(*(new for new, _ in pairs))
+            self._guards = [guard, *self._guards[: _MOST_GUARDS - 1]]
+        return admitted
+
+    def _mend(self, name: str, tensor: Tensor, form: Form) -> Tensor:
+        if kinds.overriding([tensor]):  # Its class could change what any call below does.
+            tensor = Tensor.as_subclass(tensor, Tensor)
+        if tensor.layout is not torch.strided:
+            tensor = tensor.to_dense()
+        _check_backed(name, tensor)
+        if not kinds.has_storage(tensor) or kinds.is_lazy_zeros(tensor) or tensor.is_neg():
+            tensor = tensor.clone()  # It also waits for a pending collective.
+        if not kinds.has_storage(tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__} with no memory of its own")
+        if tensor.shape != form.shape:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {form.shape}")
+        is_in_place = tensor.dtype == form.dtype and tensor.device == self._device
+        if is_in_place and has_strides(tensor, form.strides):
+            return tensor
+        copy = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=self._device)
+        return copy.copy_(tensor)

@@ -1,0 +1,84 @@
+"""Both directions of the layer norm, for every call of one spec."""
+
+import functools
+from math import prod
+
+from torch import Tensor
+
+from .._backend import cuda_backend
+from .._checks import accumulator
+from .._gate import Form, Gate, vector
+from .._plan_cache import MOST_PLANS
+from .call import Incoming, Saved, Spec, Steps, Types
+from .reference import ReferenceSteps
+
+
+class Plan:
+    def __init__(self, spec: Spec, steps: Steps) -> None:
+        self.spec, self.steps, self.drops = spec, steps, spec.options.drops
+        # With nothing between them, the input and the residual have one gradient.
+        types = spec.types
+        self._is_plain_sum = not self.drops and spec.options.scale == 1
+        self._is_plain_sum &= types.input == types.residual
+        self._needs: dict[tuple[bool, ...], tuple[Types, bool]] = {}
+
+    def needs(self, flags: tuple[bool, ...]) -> tuple[Types, bool]:
+        """The gradients to compute for these inputs, and whether the input's is the residual's."""
+        if flags not in self._needs:
+            is_shared = self._is_plain_sum and flags[0] and flags[1]
+            types = Types(*(t if f else None for t, f in zip(self.spec.types, flags, strict=True)))
+            self._needs[flags] = types._replace(residual=None) if is_shared else types, is_shared
+        return self._needs[flags]
+
+    def admit_backward(self, incoming: Incoming, saved: Saved) -> tuple[Incoming, Saved]:
+        """The same tensors, in the form in which the steps need them."""
+        raise NotImplementedError
+
+
+class EagerPlan(Plan):
+    """A plan whose steps take raw memory, with the gate for each direction."""
+
+    def __init__(self, spec: Spec) -> None:
+        on_cpu = spec.device.type == "cpu"
+        super().__init__(
+            spec, ReferenceSteps(spec) if on_cpu else cuda_backend("layer_norm").CudaSteps(spec)
+        )
+        types, rows, width = spec.types, prod(spec.shape[:-1]), spec.shape[-1]
+        whole = Form(spec.shape, spec.strides, types.input)
+        z, weight = whole._replace(dtype=spec.z_dtype), vector(width, types.weight)
+        self.gate = Gate(
+            spec.device,
+            {
+                "input": whole,
+                "residual": whole._replace(dtype=types.residual) if types.residual else None,
+                "weight": weight,
+                "bias": vector(width, types.bias),
+                "input_bias": vector(width, types.input_bias),
+            },
+        )
+        self._backward_gates = [
+            Gate(
+                spec.device,
+                {
+                    "the output's gradient": whole,
+                    "z's gradient": grad_z,
+                    "the saved z": z,
+                    "the saved weight": weight,
+                    "the saved statistics": Form((2, rows), (rows, 1), accumulator(types.input)),
+                },
+            )
+            for grad_z in (None, z)
+        ]
+
+    def backward_gate(self, grad_z: Tensor | None) -> Gate:
+        return self._backward_gates[grad_z is not None]
+
+    def admit_backward(self, incoming: Incoming, saved: Saved) -> tuple[Incoming, Saved]:
+        gate, tensors = self.backward_gate(incoming.grad_z), (*incoming, *saved)
+        if gate.knows(tensors):
+            return incoming, saved
+        admitted = gate.admit(tensors)
+        return Incoming(*admitted[:2]), Saved(*admitted[2:])
+
+
+prepare = functools.lru_cache(MOST_PLANS)(EagerPlan)

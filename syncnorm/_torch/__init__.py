@@ -1,0 +1,1 @@
+"""Every use of torch's private names. No other folder has one."""

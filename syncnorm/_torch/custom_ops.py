@@ -1,0 +1,60 @@
+"""Registers a step as a custom op, which torch.compile puts in its graph as it is.
+
+`torch.library.custom_op` would add Python wrappers for autograd that take longer than the step.
+These ops need none: they run only inside an autograd.Function.
+"""
+
+import ast
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Record = TypeVar("_Record")
+
+_library = torch.library.Library("syncnorm", "FRAGMENT")
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+
+
+def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """The op `syncnorm::name`."""
+    _library.define(name + schema, tags=_TAGS)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"syncnorm::{name}", fake, lib=_library)
+    return getattr(torch.ops.syncnorm, name).default
+
+
+def optional_tensors(names: Iterable[str], mutated: Sequence[str] = ()) -> str:
+    """The part of a schema for a record of tensors."""
+    return ", ".join(
+        f"Tensor(a{i}!)? {name}" if name in mutated else f"Tensor? {name}"
+        for i, name in enumerate(names)
+    )
+
+
+def present(results: Iterable[Tensor | None]) -> list[Tensor]:
+    """An op cannot return None, so it returns a list of the results that exist."""
+    return [result for result in results if result is not None]
+
+
+def spread(results: Sequence[Any], exists: Iterable[bool]) -> list[Any]:
+    """Undoes `present`."""
+    remaining = iter(results)
+    return [next(remaining) if is_there else None for is_there in exists]
+
+
+def encode(record: Iterable[Any]) -> str:
+    """A record of constants as one argument, which is quicker to pass than a dozen."""
+    return repr(tuple(map(_constant, record)))
+
+
+def _constant(value: Any) -> Any:
+    """A symbolic number is fixed at its value, and numpy's become Python's."""
+    return value if value is None or type(value) in (bool, int, str) else float(value)
+
+
+def decoder(record: Callable[..., _Record]) -> Callable[[str], _Record]:
+    return functools.lru_cache(1024)(lambda text: record(*ast.literal_eval(text)))

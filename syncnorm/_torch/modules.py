@@ -1,0 +1,52 @@
+"""The tables inside an `nn.Module`."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.modules import module as _all_modules
+
+_Layer = TypeVar("_Layer", bound=nn.Module)
+
+# The class that all of torch's batch-norm layers derive from.
+BatchNormBase: Any = nn.SyncBatchNorm.__base__
+
+_NO_TABLE: dict[str, Any] = {}
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def tables(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """The parameters and buffers by name, at a tenth of the cost of `Module.__getattr__`.
+
+    Pruning, parametrisations and FSDP1 take entries out, so a name that is missing here must be
+    read as an attribute.
+    """
+    return getattr(module, "_parameters", _NO_TABLE), getattr(module, "_buffers", _NO_TABLE)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether anything would notice if the module's call were skipped. In doubt, yes."""
+    for table in _HOOKS:
+        if getattr(module, table, True) or getattr(_all_modules, "_global" + table, True):
+            return True
+    return "forward" in module.__dict__
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, this gives a shared child under each of its names."""
+    table = getattr(module, "_modules", None) or dict(module.named_children())
+    return [(name, child) for name, child in table.items() if child is not None]
+
+
+def recast(layer: nn.Module, cls: type[_Layer], without: Collection[str]) -> _Layer:
+    """A `cls` with the layer's state. The tables of hooks are shared, so handles still work."""
+    new = cls.__new__(cls)
+    state = {k: v for k, v in nn.Module.__getstate__(layer).items() if k not in without}
+    for table in {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"} & {*state}:
+        state[table] = state[table].copy()
+    vars(new).update(state)
+    hooks = state.get("_load_state_dict_pre_hooks", {})
+    for key, hook in hooks.items():
+        if getattr(hook, "with_module", False):  # It holds a weak reference to the old layer.
+            hooks[key] = type(hook)(hook.hook, new)
+    return new

@@ -1,0 +1,81 @@
+"""What a `Tensor` can be besides plain memory."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.overrides import handle_torch_function, has_torch_function
+
+from .private import private
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
+
+# Autograd's zeros that have no memory. Without this call they are refused, like freed tensors.
+is_lazy_zeros = private(
+    "Tensor._is_zerotensor", lambda _: False, lambda ask: ask(torch.empty(0)) is False
+)
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether a tensor's class defines what each op does, as DTensor and FakeTensor do."""
+    return (
+        isinstance(value, Tensor)
+        and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """A module that has not been imported has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dtensor(value: object) -> bool:
+    return _is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_pending(value: object) -> bool:
+    """Whether it is the result of a functional collective that has yet to be waited for."""
+    return _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Not so for wrappers, nor for the batched and tracked tensors of `vmap` and `torch.func`."""
+    if is_wrapper(tensor):
+        return False
+    try:
+        tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):
+        return False
+    return True
+
+
+def overriding(values: Iterable[Any]) -> list[Tensor]:
+    """The subclass tensors whose `__torch_function__` has yet to see this call."""
+    subclassed = [v for v in values if isinstance(v, Tensor) and type(v) not in PLAIN_TYPES]
+    return [t for t in subclassed if not is_wrapper(t) and has_torch_function((t,))]
+
+
+def call_through(subclassed: list[Tensor], call: Callable[..., Any], values: Iterable[Any]) -> Any:
+    """`call(*values)` by way of their `__torch_function__`, so that the results keep the class."""
+    return handle_torch_function(call, subclassed, *values)
+
+
+def may_have_tangents() -> bool:
+    """Whether forward-mode AD may be on. It is far quicker to ask than each tensor is."""
+    return getattr(forward_ad, "_current_level", 0) != -1
+
+
+def has_tangent(values: Iterable[Any]) -> bool:
+    return may_have_tangents() and any(
+        isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+        for value in values
+    )
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base

@@ -1,0 +1,52 @@
+"""Ties memory of ours to the life of a CUDA graph, by calls that CuPy does not have."""
+
+import ctypes
+import functools
+from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
+from typing import Any
+
+_SEMAPHORE_BYTES = 64
+_NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
+
+_libc: Any = ctypes.CDLL(None)
+_libc.malloc.restype = c_void_p
+
+
+@functools.cache
+def _driver() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+def capture_of(stream: int) -> tuple[int, c_void_p]:
+    """The unique number of the capture that the stream is in, and its graph."""
+    status, number, graph = c_int(), c_uint64(), c_void_p()
+    results = byref(status), byref(number), byref(graph), None, None
+    _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), *results)
+    return number.value, graph
+
+
+class Lease:
+    """Says when a graph and all its instances are gone, and their last replay has ended.
+
+    CUDA tells so from a thread of its own, at any time up to the process's end, where Python
+    must not run. So it posts a semaphore, whose memory is never freed.
+    """
+
+    def __init__(self) -> None:
+        self._semaphore = c_void_p(_libc.malloc(_SEMAPHORE_BYTES))
+        _libc.sem_init(self._semaphore, 0, 1)
+
+    def take(self) -> bool:
+        """Whether no graph holds the lease. If so, it must now be given to one."""
+        return _libc.sem_trywait(self._semaphore) == 0
+
+    def give_to(self, graph: c_void_p) -> None:
+        held, one = c_void_p(), c_uint(1)
+        post = ctypes.cast(_libc.sem_post, c_void_p)
+        _call("cuUserObjectCreate", byref(held), self._semaphore, post, one, _NO_DESTRUCTOR_SYNC)
+        _call("cuGraphRetainUserObject", graph, held, one, _MOVE_REFERENCE)

@@ -1,0 +1,98 @@
+"""Loads compiled kernels and launches them with raw pointers, on torch's device and stream."""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from ..._torch import cuda
+from ._cupy import driver, runtime
+from .arguments import layout
+from .compiler import Program, cubin
+
+_INVALID_CONTEXT = 201
+_MAX_ARGUMENT_BYTES = 512
+_DEFAULT_STREAM, _PER_THREAD_STREAM = 0, 2
+
+
+class _ThreadArguments(threading.local):
+    """Per thread, because a launch releases the GIL before the driver has copied its arguments."""
+
+    def __init__(self) -> None:
+        buffer = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(buffer))
+        self.memory = memoryview(buffer), ctypes.addressof(self._pointers)
+
+
+_arguments = _ThreadArguments()
+_launch = driver.launchKernel
+
+
+@functools.cache
+def multiprocessors(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def shared_memory(device: int) -> int:
+    """Bytes per multiprocessor."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+
+
+def launch_stream(device: int) -> int:
+    """torch's current stream, unless that is CUDA's per-thread stream.
+
+    That handle is another stream in each thread, yet torch's allocator and our scratch memory
+    take it for one. CUDA orders the default stream with all of them.
+    """
+    stream = cuda.current_stream(device)
+    if stream == _PER_THREAD_STREAM and not torch.cuda.is_current_stream_capturing():
+        return _DEFAULT_STREAM
+    return stream
+
+
+def load(program: Program, device: int) -> int:
+    """Loads a new copy of the program on `device`, the current one. It is never unloaded."""
+    major, minor = torch.cuda.get_device_capability(device)
+    code = cubin(program, 10 * major + minor)
+    runtime.setDevice(device)
+    return driver.moduleLoadData(code)
+
+
+_load_once = functools.cache(load)
+
+
+class Kernel:
+    def __init__(
+        self,
+        program: Program,
+        entry: str,
+        record: Any,
+        threads: int,
+        device: int,
+        shared_bytes: int = 0,
+    ) -> None:
+        module = _load_once(program, device)
+        runtime.setDevice(device)  # Another thread may have loaded it, and this one has no context.
+        self._function = driver.moduleGetFunction(module, f"syncnorm_{entry}")
+        if shared_bytes:
+            attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(self._function, attribute, shared_bytes)
+        self._pack = layout(record).pack_into
+        self._threads, self._shared_bytes = threads, shared_bytes
+        self._device = device
+
+    def launch(self, grid: tuple[int, int], stream: int, arguments: tuple[Any, ...]) -> None:
+        """`arguments` is a record of the class that the kernel was made with."""
+        buffer, pointers = _arguments.memory
+        self._pack(buffer, 0, *arguments)
+        function, threads, shared = self._function, self._threads, self._shared_bytes
+        columns, rows = grid
+        try:
+            _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
+        except driver.CUDADriverError as error:
+            if error.status != _INVALID_CONTEXT:
+                raise
+            runtime.setDevice(self._device)  # A new thread, such as autograd's, has no context yet.
+            _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)

@@ -1,0 +1,40 @@
+"""10,000 steps with changing shapes compile nothing and leave memory flat."""
+
+import ctypes
+import gc
+
+import psutil
+import pytest
+import torch
+from batch_norm_case import make_layer
+
+import syncnorm
+
+
+def host_memory():
+    """Resident bytes, without the free blocks that glibc holds on to: those come and go."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return psutil.Process().memory_info().rss
+
+
+@pytest.mark.slow
+def test_new_shapes_compile_nothing_and_leave_memory_flat(device, one_rank_group, monkeypatch):
+    monkeypatch.setattr("syncnorm._plan_cache.MOST_PLANS", 256)  # It fills and empties in turn.
+    layer = make_layer(8, device, process_group=one_rank_group)
+    tail = syncnorm.FusedDropoutResidualLayerNorm(8, p=0.1, device=device)
+
+    def usage_after(steps):
+        for step in steps:
+            x = torch.ones(2 + step % 97, 8, 1 + step // 97, device=device, requires_grad=True)
+            tail(layer(x).transpose(1, 2)).sum().backward()
+        del x
+        return host_memory(), torch.cuda.memory_allocated()
+
+    usage_after([13_000])
+    if device == "cuda":
+        monkeypatch.setattr(
+            "syncnorm.cuda.runtime.launch.cubin", lambda p, _: pytest.fail(f"compiled {p}")
+        )
+    early, late = usage_after(range(12_999, 10_000, -1)), usage_after(range(10_000))
+    assert late[0] - early[0] < 4e6 and late[1] == early[1]

@@ -1,0 +1,172 @@
+"""The kernels compile, fit their Python structs, and are cached safely. Needs NVRTC but no GPU."""
+
+import itertools
+import struct
+import sys
+from contextlib import ExitStack
+from typing import NamedTuple, get_type_hints
+
+import pytest
+import torch
+import torchrun
+from oracle import FLOATS
+
+pytest.importorskip("cupy", reason="compiling the kernels needs CuPy: install syncnorm[nvrtc]")
+
+from syncnorm._batch_norm.activations import ACTIVATIONS
+from syncnorm.cuda.batch_norm import programs as batch_norm_programs
+from syncnorm.cuda.batch_norm.tiling import Geometry
+from syncnorm.cuda.layer_norm import programs as layer_norm_programs
+from syncnorm.cuda.runtime import arguments, compiler, scratch
+
+FEATURES = [  # Training, activation, residual, in place.
+    (True, "relu", True, False),
+    (True, None, False, False),
+    (False, "silu", True, False),
+    (True, "leaky_relu", False, True),
+]
+
+
+def assert_fields(name, record):
+    """C++ that compiles only if the struct has these members, at these offsets."""
+    lines, codes = [f"static_assert(sizeof({name}) == {arguments.layout(record).size});"], "@"
+    for member, code in arguments.members(record):
+        codes += code
+        size = struct.calcsize(code)
+        lines.append(f"static_assert(sizeof((({name}*)0)->{member}) == {size});")
+        offset = struct.calcsize(codes) - size
+        lines.append(f"static_assert(__INTADDR__(&(({name}*)0)->{member}) == {offset});")
+    return "\n".join(lines)
+
+
+def build(program, *checks, arch=90):
+    source = "\n".join([f'#include "{program.name}.cu"', *checks])
+    return compiler.compile_source(source, program.flags, arch)
+
+
+@pytest.mark.parametrize("kernel", batch_norm_programs.RECORDS)
+@pytest.mark.parametrize(("dtype", "features"), list(zip(FLOATS, FEATURES, strict=True)), ids=str)
+def test_batch_norm_compiles_for_both_layouts(kernel, dtype, features):
+    variant = batch_norm_programs.Variant(
+        dtype, dtype, torch.float32, dtype, torch.float32, *features
+    )
+    code = build(
+        batch_norm_programs.program(kernel, variant),
+        assert_fields("Arguments", batch_norm_programs.RECORDS[kernel]),
+        assert_fields("Geometry", Geometry),
+        arch=75 if dtype == torch.float16 else 90,
+    )
+    for walk in ("columns", "planes", "ragged_planes"):
+        assert f"syncnorm_{kernel}_{walk}".encode() in code
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), list(itertools.product(FLOATS, [7, 4096, 12288, 65537])), ids=str
+)
+def test_layer_norm_compiles(dtype, width):
+    z = torch.float32 if width == 7 else dtype
+    rows = layer_norm_programs.Rows(
+        width, True, dtype, dtype, z, torch.float32, True, width == 4096
+    )
+    for program in [
+        layer_norm_programs.forward_program(rows, dtype, dtype, width == 7)[0],
+        layer_norm_programs.backward_program(rows, True, (dtype,) * 3, 228 << 10)[0],
+        layer_norm_programs.column_sums_program(dtype, (dtype,) * 3),
+    ]:
+        code = build(program, assert_fields("Arguments", layer_norm_programs.RECORDS[program.name]))
+        assert f"syncnorm_{program.name.replace('/', '_')}".encode() in code
+
+
+def test_a_struct_that_does_not_fit_is_caught():
+    first, second, *rest = get_type_hints(
+        layer_norm_programs.ColumnSums, include_extras=True
+    ).items()
+    swapped = NamedTuple("Swapped", [second, first, *rest])
+    program = layer_norm_programs.column_sums_program(torch.float32, (None,) * 3)
+    with pytest.raises(RuntimeError, match="static assertion failed"):
+        build(program, assert_fields("Arguments", swapped))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_has_a_functor_of_its_kind(activation):
+    row, types = ACTIVATIONS[activation], [torch.float32] * 5
+    variant = batch_norm_programs.Variant(*types, True, activation, False, False)
+    flags = batch_norm_programs.program("affine", variant).flags
+    source = f"""#include "batch_norm/activation.cuh"
+    static_assert(kPiecewise == {int(row.is_closed is not None)});
+    static_assert(Activation::kLeaks == {int(row.leaks)});
+    __global__ void use(Acc* x) {{ *x = activate_backward(x[1], activate(*x, x[2]), x[2]); }}"""
+    compiler.compile_source(source, flags, 90)
+    with pytest.raises(RuntimeError, match="unknown"):
+        compiler.compile_source(source, (*flags, "-UACTIVATION", "-DACTIVATION=unknown"), 90)
+
+
+def test_digest_follows_headers_into_subfolders(monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler, "KERNELS", tmp_path)
+    (tmp_path / "common").mkdir()
+    digests = set()
+    for text in ("one", "two"):
+        (tmp_path / "common/header.cuh").write_text(text)
+        digests.add(compiler._sources_digest.__wrapped__())
+    assert len(digests) == 2
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    calls, compile_source = [], compiler.compile_source
+    monkeypatch.setenv("SYNCNORM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        compiler, "compile_source", lambda *a: calls.append(a) or compile_source(*a)
+    )
+    return calls
+
+
+def test_cache_is_keyed_by_sources_options_and_architecture(compilations, monkeypatch):
+    assert compiler.cubin(scratch.WORKSPACE, 90) == compiler.cubin(scratch.WORKSPACE, 90)
+    assert len(compilations) == 1
+    compiler.cubin(scratch.WORKSPACE, 80)
+    compiler.cubin(compiler.Program.of("common/workspace", {"BYTES": 64}), 90)
+    monkeypatch.setattr(compiler, "_sources_digest", lambda: "a header has changed")
+    compiler.cubin(scratch.WORKSPACE, 90)
+    assert len(compilations) == 4
+
+
+def test_damaged_cache_file_is_replaced(compilations, tmp_path):
+    code = compiler.cubin(scratch.WORKSPACE, 90)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:500])
+    assert compiler.cubin(scratch.WORKSPACE, 90) == compiler.cubin(scratch.WORKSPACE, 90) == code
+    assert len(compilations) == 2
+
+
+def test_cache_is_bounded(compilations, monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler, "_CACHE_FILES", 2)
+    for size in (16, 32, 64):
+        compiler.cubin(compiler.Program.of("common/workspace", {"BYTES": size}), 90)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("folder", ["/proc/sys", "/dev/null/cache"])  # Not even root can write.
+def test_cache_that_cannot_be_written_is_skipped(monkeypatch, folder):
+    monkeypatch.setenv("SYNCNORM_CACHE_DIR", folder)
+    assert compiler.cubin(scratch.WORKSPACE, 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.slow
+def test_eight_processes_compile_into_an_empty_cache(tmp_path):
+    script = """
+import hashlib, os, sys, time, torch
+from syncnorm.cuda.layer_norm import programs as layer_norm_programs
+from syncnorm.cuda.runtime import compiler
+open(f"{sys.argv[1]}/ready{os.getpid()}", "w").close()
+while sum(name.startswith("ready") for name in os.listdir(sys.argv[1])) < 8:
+    time.sleep(0.01)
+program = layer_norm_programs.column_sums_program(torch.float32, (None,) * 3)
+print(*{hashlib.sha256(compiler.cubin(program, 90)).hexdigest() for _ in range(20)})
+"""
+    variables = torchrun.environment("cpu", SYNCNORM_CACHE_DIR=str(tmp_path / "cache"))
+    with ExitStack() as stack:
+        command = [sys.executable, "-W", "ignore", "-c", script, tmp_path]
+        processes = [stack.enter_context(torchrun.Process(command, variables)) for _ in range(8)]
+        digests = {digest for process in processes for digest in process.succeed().split()}
+    assert len(digests) == 1 and len(list((tmp_path / "cache").iterdir())) == 1

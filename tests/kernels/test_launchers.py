@@ -1,0 +1,147 @@
+"""Each launcher fills its kernel's struct with the right values, by name. Needs no GPU.
+
+The launchers get CPU tensors, and a stand-in for the driver that records what it is given.
+"""
+
+import pytest
+import torch
+
+pytest.importorskip("cupy", reason="the launchers import CuPy: install syncnorm[nvrtc]")
+
+from syncnorm._batch_norm import call as batch_norm
+from syncnorm._layer_norm import call as layer_norm
+from syncnorm._torch import cuda
+from syncnorm.cuda.batch_norm import steps as batch_norm_steps
+from syncnorm.cuda.layer_norm import steps as layer_norm_steps
+from syncnorm.cuda.runtime.arguments import layout
+
+GPU, STREAM, COUNTERS, PARTIALS = torch.device("cuda", 0), 77, 1000, 2000
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    recorded = []
+
+    class Kernel:
+        def __init__(self, program, entry, record, *_):
+            self.entry, self.record = entry, record
+
+        def launch(self, grid, stream, arguments):
+            assert type(arguments) is self.record and stream == STREAM and min(grid) >= 1
+            packed = layout(self.record).pack(*arguments)
+            recorded.append(
+                (self.entry, self.record(*layout(self.record).unpack(packed))._asdict())
+            )
+
+    def forget_kernels():
+        for module in (batch_norm_steps, layer_norm_steps):
+            for value in vars(module).values():
+                getattr(value, "cache_clear", int)()
+
+    monkeypatch.setitem(
+        vars(cuda), "empty", lambda *form: torch.empty_strided(*form[:2], dtype=form[2])
+    )
+    for module in (batch_norm_steps, layer_norm_steps):
+        monkeypatch.setattr(module, "Kernel", Kernel)
+        monkeypatch.setattr(module, "launch_stream", lambda _: STREAM)
+        monkeypatch.setattr(module, "multiprocessors", lambda _: 132)
+    monkeypatch.setattr(batch_norm_steps, "scratch", lambda *_: (COUNTERS, PARTIALS, None))
+    monkeypatch.setattr(layer_norm_steps, "shared_memory", lambda _: 228 << 10)
+    forget_kernels()
+    yield recorded
+    forget_kernels()
+
+
+def assert_launched(launches, entry, unchecked=(), **expected):
+    """A field that is not named must be 0."""
+    name, fields = launches.pop(0)
+    assert name == entry and expected.keys() <= fields.keys()
+    for field in fields.keys() - {"geometry", *unchecked}:
+        value = expected.get(field)
+        assert fields[field] == (value.data_ptr() if torch.is_tensor(value) else value or 0), field
+    return fields
+
+
+@pytest.mark.parametrize(("activation", "training"), [("leaky_relu", True), ("silu", False)])
+def test_batch_norm(launches, activation, training):
+    input, residual, grad = torch.empty(3, 50, 8)
+    weight, bias, mean, var = torch.empty(4, 8)
+    batches = torch.tensor(3) if training else None
+    inputs = batch_norm.Inputs(input, weight, bias, residual, mean, var, batches)
+    options = batch_norm.Options(training, True, 0.25, 0.125, activation, 0.5, False, True)
+    spec = batch_norm.Spec.of(inputs, options, True, False)._replace(device=GPU)
+    steps, scratch = batch_norm_steps.CudaSteps(spec), {"counters": COUNTERS, "partials": PARTIALS}
+
+    sums = steps.local_stats(inputs) if training else None
+    if training:
+        counted = {"input": input, "sums": sums, "num_batches_tracked": batches}
+        assert_launched(launches, "local_stats_columns", **scratch, **counted)
+    output, statistics, bits = steps.affine(inputs, sums)
+    assert (bits is not None) == (activation == "leaky_relu")
+    layer = {"weight": weight, "bias": bias, "eps": 0.125, "negative_slope": 0.5}
+    layer["statistics"] = sums if training else statistics.running
+    assert_launched(
+        launches, "affine_columns", **layer, input=input, residual=residual, output=output,
+        open_bits=bits, running_mean=mean, running_var=var, momentum=0.25, skip_nonfinite=1,
+    )  # fmt: skip
+
+    saved = batch_norm.Saved(input, None, weight, bias, None if training else residual, bits)
+    local = steps.backward_stats(
+        grad, saved, statistics, batch_norm.Needs(True, True, training, True)
+    )
+    assert (local.bias is not None) == training
+    assert_launched(
+        launches, "backward_stats_columns", **scratch, **layer, grad_output=grad, saved=input,
+        residual=saved.residual, open_bits=bits, sums=local.sums, grad_weight=local.weight,
+        grad_bias=local.bias, grad_residual=local.g,
+    )  # fmt: skip
+    grad_input = steps.backward_data(local.g, saved, statistics, local.sums)
+    assert_launched(
+        launches, "backward_data_columns", **layer, grad_output=local.g, saved=input,
+        sums=local.sums, grad_input=grad_input,
+    )  # fmt: skip
+
+
+def test_layer_norm(launches):
+    input, residual, grad_output, grad_z = torch.empty(4, 5, 16)
+    inputs, seed = layer_norm.Inputs(input, residual, *torch.empty(3, 16)), torch.tensor([1])
+    options = layer_norm.Options(
+        0.5, 0.125, True, "upscale_in_train", True, False, False, True, True
+    )
+    spec = layer_norm.Spec.of(inputs, options, True)._replace(device=GPU)
+    steps = layer_norm_steps.CudaSteps(spec)
+    problem = {
+        "rows": 5,
+        "width": 16,
+        "drop_limit": 2**31 - 1,
+        "scale": 2,
+        "share": 1 / 16,
+        "seed": seed,
+    }
+
+    results = steps.forward(inputs, seed)
+    assert_launched(
+        launches,
+        "layer_norm_forward",
+        **problem,
+        **inputs._asdict(),
+        **results._asdict(),
+        eps=0.125,
+    )
+    incoming = layer_norm.Incoming(grad_output, grad_z)
+    saved = layer_norm.Saved(results.z, inputs.weight, results.stats)
+    names = [f"grad_{name}" for name in inputs._fields]
+    gradients = list(zip(names, steps.backward(incoming, saved, seed, spec.types), strict=True))
+    tensors = incoming._asdict() | saved._asdict() | dict(gradients[:2])
+    partials = assert_launched(launches, "layer_norm_backward", ["partials"], **problem, **tensors)[
+        "partials"
+    ]
+    assert partials
+    assert_launched(
+        launches,
+        "layer_norm_column_sums",
+        **dict(gradients[2:]),
+        partials=partials,
+        blocks=1,
+        width=16,
+    )

@@ -1,0 +1,112 @@
+"""convert_sync_batchnorm and revert_sync_batchnorm."""
+
+import copy
+import gc
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import assert_close, random
+from torch import nn
+
+import syncnorm
+from syncnorm import SyncBatchNorm, convert_sync_batchnorm, revert_sync_batchnorm
+
+PLAIN = [
+    (nn.BatchNorm1d, (5, 4)),
+    (nn.BatchNorm2d, (5, 4, 3, 3)),
+    (nn.BatchNorm3d, (5, 4, 3, 3, 2)),
+]
+
+
+@pytest.mark.parametrize("convert", [convert_sync_batchnorm, SyncBatchNorm.convert_sync_batchnorm])
+@pytest.mark.parametrize(("cls", "shape"), PLAIN)
+def test_round_trip_keeps_the_very_same_state(convert, cls, shape):
+    old = cls(4, eps=0.1, momentum=None).eval()
+    old.weight.requires_grad_(False)
+    old.note = "kept"
+    reference, model = copy.deepcopy(old).double(), nn.Sequential(old, old)
+    for change, expected in [(convert, SyncBatchNorm), (revert_sync_batchnorm, cls)]:
+        assert change(model) is model
+        new = model[0]
+        assert type(new) is expected and model[1] is new
+        assert all(
+            new.state_dict(keep_vars=True)[k] is v
+            for k, v in old.state_dict(keep_vars=True).items()
+        )
+        assert (new.training, new.weight.requires_grad, new.momentum, new.note) == (
+            False,
+            False,
+            None,
+            "kept",
+        )
+        assert_close(new(random(*shape)), reference(random(*shape).double()))
+    assert b"syncnorm" not in pickle.dumps(model)
+
+
+def test_hooks_and_their_handles_survive():
+    model, calls = nn.Sequential(nn.BatchNorm1d(4)), []
+    handle = model[0].register_forward_hook(lambda module, *_: calls.append(module))
+    model[0].register_load_state_dict_pre_hook(lambda module, *_: calls.append(module))
+    convert_sync_batchnorm(model)
+    gc.collect()
+    model(random(3, 4))
+    model.load_state_dict(model.state_dict())
+    handle.remove()
+    model(random(3, 4))
+    assert calls == [model[0]] * 2
+
+
+def test_group_is_kept_unless_one_is_passed(device, one_rank_group):
+    layer = convert_sync_batchnorm(nn.SyncBatchNorm(4, process_group=one_rank_group))
+    assert layer.process_group is one_rank_group and not layer.skip_nonfinite
+    assert convert_sync_batchnorm(layer) is layer and layer.process_group is one_rank_group
+    other = torch.distributed.new_group()
+    assert convert_sync_batchnorm(layer, other, skip_nonfinite=True).process_group is other
+    assert layer.skip_nonfinite
+
+
+def test_lazy_layers_must_be_initialised_first():
+    model = nn.Sequential(nn.BatchNorm2d(4), nn.LazyBatchNorm2d())
+    with pytest.raises(ValueError, match=r"layer '1' .* not yet initialised"):
+        convert_sync_batchnorm(model)
+    assert type(model[0]) is nn.BatchNorm2d
+    model(random(2, 4, 3, 3))
+    assert type(convert_sync_batchnorm(model)[1]) is SyncBatchNorm and model[1].num_features == 4
+
+
+def test_subclass_with_its_own_forward_is_left_with_a_warning():
+    class Doubled(nn.BatchNorm2d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Renamed(nn.BatchNorm2d):
+        pass
+
+    with pytest.warns(UserWarning, match=r"layer '0' \(Doubled\)") as warned:
+        model = convert_sync_batchnorm(nn.Sequential(Doubled(4), Renamed(4), nn.InstanceNorm2d(4)))
+    assert [type(layer) for layer in model] == [Doubled, SyncBatchNorm, nn.InstanceNorm2d]
+    assert [warning.filename for warning in warned] == [__file__]
+
+
+@pytest.mark.parametrize(
+    "make", [SyncBatchNorm, lambda n: convert_sync_batchnorm(nn.SyncBatchNorm(n))]
+)
+@pytest.mark.parametrize(("cls", "shape"), PLAIN)
+def test_last_input_decides_what_other_layers_revert_to(make, cls, shape):
+    layer = make(4)
+    with pytest.raises(ValueError, match="has had no input"):
+        revert_sync_batchnorm(layer)
+    layer(random(*shape))
+    assert type(revert_sync_batchnorm(layer)) is cls
+
+
+def test_model_pickled_by_the_first_release_opens_whole():
+    stored = torch.load(Path(__file__).parents[1] / "stored/model-0.1.0.pt", weights_only=False)
+    model = stored["model"]
+    assert model[1].skip_nonfinite and model[3].inplace and model[4].p == 0.25
+    assert isinstance(model[4], syncnorm.FusedDropoutResidualLayerNorm)
+    assert type(model) is not nn.Sequential and isinstance(model, nn.Sequential)  # Still fused.
+    assert_close(model(stored["input"]), stored["output"])
+    assert type(revert_sync_batchnorm(model)[3]) is nn.BatchNorm2d

@@ -1,0 +1,79 @@
+"""In eval mode both modules pass through torch's tracers, which must see torch's own ops."""
+
+import io
+
+import pytest
+import torch
+from oracle import assert_close, random
+from small_models import make
+from torch import nn
+
+import syncnorm
+
+
+def exported(model, x, **options):
+    program = torch.export.export(
+        model, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], **options
+    )
+    assert "syncnorm." not in program.graph_module.code
+    return program.module()
+
+
+def jit_traced(model, x):
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(model, x), file)  # Saving refuses Python functions.
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+def fx_traced(model, _):
+    traced = torch.fx.symbolic_trace(model)
+    assert "syncnorm" not in traced.code
+    return traced
+
+
+def in_onnxruntime(model, x):
+    runtime = pytest.importorskip("onnxruntime", reason="needs the stacks extra")
+    program = torch.onnx.export(model, (x,), dynamic_shapes=[{0: "N"}], verbose=False)
+    content = program.model_proto.SerializeToString()
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    return lambda x: torch.from_numpy(session.run(None, {name: x.cpu().numpy()})[0]).to(x.device)
+
+
+TRACERS = [
+    exported,
+    pytest.param(lambda model, x: exported(model, x, strict=True), id="exported strictly"),
+    jit_traced,
+    fx_traced,
+    pytest.param(in_onnxruntime, marks=pytest.mark.stacks),
+]
+
+
+@pytest.mark.parametrize("kind", ["converted", "fused", "layer norm", "rms norm"])
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_traced_model_computes_the_same_on_other_input(device, kind, tracer):
+    model, exact = make(kind, device)
+    traced = tracer(model, random(2, 3, 6, 8, device=device))
+    x = random(5, 3, 6, 8, device=device, seed=1)
+    assert_close(traced(x), exact(x.double()))
+
+
+@pytest.mark.parametrize("tracer", [exported, jit_traced, fx_traced])
+def test_tracing_in_training_mode_says_what_to_do(tracer):
+    with pytest.raises(RuntimeError, match=r"Call model.eval\(\)"):
+        tracer(make("converted", "cpu")[0].train(), random(2, 3, 6, 8))
+
+
+def test_reverted_model_can_be_scripted_and_fused_for_quantisation():
+    model, exact = make("fused", "cpu")
+    model, x = syncnorm.revert_sync_batchnorm(model), random(2, 3, 6, 8)
+    assert_close(torch.jit.script(model)(x), exact(x.double()))
+    folded = torch.ao.quantization.fuse_modules(model, [["stem.0", "stem.1", "stem.2"]])
+    assert isinstance(folded.stem[1], nn.Identity)
+    assert_close(folded(x), exact(x.double()))
+
+
+@pytest.mark.parametrize("kind", ["converted", "layer norm"])
+def test_scripting_says_what_to_do(kind):
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
+        torch.jit.script(make(kind, "cpu")[0])

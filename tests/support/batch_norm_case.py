@@ -1,0 +1,94 @@
+"""Runs one batch-norm layer forward and backward, on one rank or several, against the oracle."""
+
+import oracle
+import torch
+from oracle import assert_close, random
+
+import syncnorm
+
+
+def make_layer(channels, device, dtype=torch.float32, cls=syncnorm.SyncBatchNorm, **options):
+    """With weights of both signs, and nothing at its default."""
+    layer = cls(channels, device=device, dtype=dtype, **options)
+    with torch.no_grad():
+        if layer.weight is not None:
+            weight = random(channels, seed=11)
+            layer.weight.copy_(weight.sign() * (0.5 + weight.abs() / 2))
+        if layer.bias is not None:
+            layer.bias.copy_(random(channels, seed=12, std=0.5))
+        if layer.running_mean is not None:
+            layer.running_mean.copy_(random(channels, seed=13, std=0.5))
+            layer.running_var.copy_(0.5 + random(channels, seed=14).abs())
+    return layer
+
+
+def parameter_type(dtype):
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def expect(layer, parts, grads=None, residuals=None, activation=None, negative_slope=0.01):
+    """The oracle's results for the layer's next call, and the output gradients that it used."""
+    grads = grads or [
+        random(*x.shape, dtype=x.dtype, device=x.device, seed=20 + rank, mean=0.25)
+        for rank, x in enumerate(parts)
+    ]
+    tracks = layer.running_mean is not None
+
+    def run():
+        return oracle.batch_norm(
+            parts,
+            grads,
+            layer.weight,
+            layer.bias,
+            (layer.running_mean, layer.running_var) if tracks else None,
+            residuals=residuals,
+            activation=activation,
+            negative_slope=negative_slope,
+            training=layer.training or not tracks,
+            momentum=layer.momentum,
+            eps=layer.eps,
+        )
+
+    exact = run()
+    for kink in oracle.KINKS.get(activation, ()):
+        # Right at a kink, rounding decides the side: no gradient comes in there.
+        sides = zip(grads, exact.before_activation, strict=True)
+        grads = [grad * ((value - kink).abs() > 1e-4) for grad, value in sides]
+        exact = run()
+    return exact, grads
+
+
+def compare(layer, exact, rank, x, output, residual=None, tolerance=None):
+    dtype = x.dtype
+    assert output.dtype == dtype
+    results = {"output": output, "grad_input": x.grad}
+    if residual is not None:
+        results["grad_residual"] = residual.grad
+    for name in ("weight", "bias"):
+        if (parameter := getattr(layer, name)) is not None and parameter.requires_grad:
+            assert parameter.grad.dtype == parameter.dtype
+            results[f"grad_{name}"] = parameter.grad
+    for name, result in results.items():
+        if name == "grad_input" and not x.requires_grad:
+            continue
+        by_rank = getattr(exact, name)
+        scale = max(float(t.detach().abs().max()) for t in by_rank if t.numel())
+        coarser = max(dtype, result.dtype, key=oracle.TOLERANCES.get)
+        assert_close(result, by_rank[rank], name, dtype=coarser, scale=scale, tolerance=tolerance)
+    if layer.running_mean is not None:
+        assert_close(layer.running_mean, exact.running_mean, "running_mean")
+        assert_close(layer.running_var, exact.running_var, "running_var")
+
+
+def check(layer, parts, rank=0, *, grads=None, residuals=None, needs_grad=True, call=None, **how):
+    """`parts` holds every rank's input. Returns this rank's output."""
+    exact, grads = expect(layer, parts, grads, residuals, **how)
+    layer.zero_grad()
+    x = parts[rank].detach().requires_grad_(needs_grad)
+    residual = residuals and residuals[rank].detach().requires_grad_()
+    output = (layer if call is None else call)(
+        x.clone() if layer.inplace else x, residual=residual, **how
+    )
+    output.backward(grads[rank])
+    compare(layer, exact, rank, x, output, residual)
+    return output

@@ -1,0 +1,61 @@
+"""A short run through every kernel form, for compute-sanitizer (launch/sanitize.sh)."""
+
+import torch
+
+import syncnorm
+from syncnorm.functional import dropout_residual_layer_norm
+
+BATCH_NORM_SHAPES = [
+    (700, 64),  # Columns, with blocks that share a tile.
+    (20001, 3),  # Rows folded within a block, and a ragged end.
+    (19, 301),  # Rows folded across tiles.
+    (9, 8, 7, 7),  # Small planes.
+    (3, 5, 19, 21),  # Ragged planes.
+    (3, 2, 99, 99),  # Ragged planes that blocks share.
+    (3, 2, 64, 64),  # Whole planes.
+    (0, 4, 3),
+]
+LAYER_NORM_SHAPES = [(37, 7), (37, 96), (5, 1025), (9, 4096), (3, 12288), (2, 40_000), (0, 8)]
+FEATURES = [  # Activation, residual, in place, training.
+    (None, False, False, True),
+    ("relu", True, False, True),
+    ("silu", True, False, False),
+    ("leaky_relu", False, True, True),
+]
+
+
+def tensor(shape, dtype, offset=0):
+    flat = torch.randn(offset + torch.Size(shape).numel()).to(dtype).cuda()
+    return flat[offset:].view(shape).requires_grad_()
+
+
+def finish(outputs, leaves):
+    grads = [tensor(output.shape, output.dtype) for output in outputs]
+    results = [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
+    assert all(result.cpu().isfinite().all() for result in results)
+
+
+def main():
+    for dtype, offset in [(torch.bfloat16, 0), (torch.float32, 0), (torch.bfloat16, 1)]:
+        for shape in BATCH_NORM_SHAPES:
+            for activation, has_residual, inplace, training in FEATURES:
+                layer = syncnorm.SyncBatchNorm(shape[1], inplace=inplace).cuda().train(training)
+                x = tensor(shape, dtype, offset)
+                residual = tensor(shape, dtype) if has_residual else None
+                output = layer(
+                    x.clone() if inplace else x, residual=residual, activation=activation
+                )
+                finish([output], [x, *layer.parameters(), *[residual] * has_residual])
+        for shape in LAYER_NORM_SHAPES[: 2 if offset else None]:
+            leaves = [tensor(size, dtype, offset) for size in [shape] * 2 + [shape[1:]] * 3]
+            for returns_mask in (False, True):  # Two kernels: the module runs the first.
+                outputs = dropout_residual_layer_norm(
+                    *leaves[:4], input_bias=leaves[4], p=0.1, prenorm=True, return_mask=returns_mask
+                )
+                finish(outputs[:2], leaves)
+            finish([dropout_residual_layer_norm(leaves[0])], leaves[:1])
+    print("every form has run")
+
+
+if __name__ == "__main__":
+    main()

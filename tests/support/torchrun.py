@@ -1,0 +1,137 @@
+"""Starts real torchrun jobs, and runs a module of cases in one launch.
+
+A case is a function `case_*(job)` in tests/distributed/cases or tests/stacks. Every rank runs it.
+"""
+
+import ast
+import functools
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+SUPPORT = Path(__file__).resolve().parent
+TESTS = SUPPORT.parent
+ROOT = TESTS.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def environment(device, **extra):
+    paths = [ROOT, SUPPORT, ROOT / "examples", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    variables = {"PYTHONPATH": os.pathsep.join(str(p) for p in paths if p), "OMP_NUM_THREADS": "1"}
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    if device == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"} | variables | extra
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def worker_command(device, *arguments):
+    """torchrun's last arguments. On CUDA the ranks may share a GPU."""
+    share = [ROOT / "launch/share_gpu.sh"] if device == "cuda" else []
+    return ["--no-python", *share, sys.executable, *arguments]
+
+
+class Process:
+    """A command and all its descendants, which end when the `with` block does."""
+
+    def __init__(self, command, variables, cwd=ROOT):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._popen = subprocess.Popen(
+            list(map(str, command)), env=variables, cwd=cwd, stdout=self._log, stderr=self._log
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._log.close()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def kill(self):
+        if self._popen.poll() is None:
+            parent = psutil.Process(self._popen.pid)
+            for process in [parent, *parent.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self._popen.wait()
+
+    def wait(self, timeout=300):
+        """The exit status, or None after a timeout."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._popen.wait(timeout)
+
+    def succeed(self, timeout=300):
+        status = self.wait(timeout)
+        assert status == 0, f"exit status {status}:\n{self.output[-6000:]}"
+        return self.output
+
+
+def start(device, ranks, *arguments, cwd=ROOT, **variables):
+    address = "--master-addr", "127.0.0.1", "--master-port", free_port()
+    command = sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", ranks
+    worker = worker_command(device, *arguments)
+    return Process([*command, *worker], environment(device, **variables), cwd)
+
+
+def run(device, ranks, *arguments, **options):
+    with start(device, ranks, *arguments, **options) as job:
+        return job.succeed()
+
+
+def cases(path):
+    """The names of a module's cases, read without importing it."""
+    tree = ast.parse((TESTS / path).read_text())
+    return [
+        n.name for n in tree.body if isinstance(n, ast.FunctionDef) and n.name.startswith("case_")
+    ]
+
+
+@functools.cache
+def _launch(path, device, ranks):
+    """Each case's reports by rank. After a case that ends the job, the rest get a new one."""
+    remaining, results = cases(path), {}
+    while remaining:
+        with tempfile.TemporaryDirectory() as folder:
+            with start(
+                device, ranks, SUPPORT / "worker.py", TESTS / path, folder, *remaining
+            ) as job:
+                status = job.wait(500)
+                ending = f"no result: torchrun ended with status {status}\n{job.output[-3000:]}"
+            while remaining:
+                name = remaining.pop(0)
+                files = [Path(folder, f"{name}.{rank}") for rank in range(ranks)]
+                results[name] = [file.read_text() if file.exists() else ending for file in files]
+                if not Path(folder, f"{name}.done").exists():
+                    break
+            else:
+                if status != 0:  # The job did not end well after its last case.
+                    results[name].append(ending)
+            if not Path(folder, "started").exists():
+                results |= dict.fromkeys(remaining, [ending] * ranks)
+                break
+    return results
+
+
+def check_case(path, name, device, ranks):
+    reports = _launch(path, device, ranks)[name]
+    if all(report.startswith("skip: ") for report in reports):
+        pytest.skip(reports[0].removeprefix("skip: "))
+    failures = [f"--- {name}, rank {rank}:\n{r}" for rank, r in enumerate(reports) if r != "ok"]
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
