@@ -7,7 +7,7 @@ The public interface is what this module and `syncnorm.functional` export, and t
 from . import functional
 from ._batch_norm.module import SyncBatchNorm, local
 from ._exchange.debug import RankMismatchError
-from ._fuse import fuse_activations
+from ._fuse import fuse_activations, fusion_report
 from ._layer_norm.module import FusedDropoutResidualLayerNorm
 from ._models.convert import convert_sync_batchnorm, revert_sync_batchnorm
 from ._models.debug import debug
@@ -22,6 +22,7 @@ __all__ = [
     "debug",
     "functional",
     "fuse_activations",
+    "fusion_report",
     "local",
     "revert_sync_batchnorm",
 ]

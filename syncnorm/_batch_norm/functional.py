@@ -13,6 +13,7 @@ from .._exchange.exchange import Exchange, TracedExchange
 from .._exchange.groups import Group
 from .._plan_cache import PlanCache
 from .._torch.distributed import group_named
+from .._torch.dynamo import is_our_capture
 from .._torch.private import direct_apply
 from .._torch.tensors import call_through, overriding
 from .._torch.tracing import Route, is_really_exporting, is_unwatched, route
@@ -134,13 +135,17 @@ def _enter_graph(
     """Dynamo traces up to here, and records the rest of the call as one node."""
     if is_really_exporting():
         return _with_torch_ops(inputs, options, group, Route.TORCH_OPS)
-    if group is not None and debug.watcher is not None:
+    if group is not None and debug.watcher is not None and not is_our_capture():
         eagerly = torch.compiler.disable(batch_norm, reason="syncnorm's debug mode runs eagerly")
         return eagerly(inputs, options, group, name)
-    return batch_norm_node((*inputs,), (*options,), None if group is None else group.group_name)
+    return batch_norm_node(
+        (*inputs,), (*options,), None if group is None else group.group_name, name
+    )
 
 
 @allow_in_graph
-def batch_norm_node(inputs: tuple[Any, ...], options: tuple[Any, ...], group: str | None) -> Tensor:
+def batch_norm_node(
+    inputs: tuple[Any, ...], options: tuple[Any, ...], group: str | None, name: str | None
+) -> Tensor:
     resolved = None if group is None else group_named(group)
-    return batch_norm(Inputs(*inputs), Options(*options), resolved, None)
+    return batch_norm(Inputs(*inputs), Options(*options), resolved, name)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._exchange import debug, groups
+from .._torch.dynamo import comptime, on_traced_layer
 from .._torch.modules import tables
 from .._torch.tracing import needs_torch_ops
 from .call import Inputs, Options
@@ -41,6 +42,9 @@ class SyncBatchNorm(nn.BatchNorm2d):
     _origin: type[nn.Module] | None = None  # What it was before conversion.
     _last_dims: int | None = None
     _is_local = False
+    _fusion: Any = None  # Set by fuse_activations.
+    # Of its last call: the activation, whether it took a residual, and why it took no more.
+    _last_run: tuple[str | None, bool, str | None] | None = None
 
     def __init__(
         self,
@@ -104,10 +108,18 @@ class SyncBatchNorm(nn.BatchNorm2d):
         group = groups.resolve(self.process_group) if training and not self._is_local else None
         # Read only in debug mode, or torch.compile would make a graph for each name.
         output = batch_norm(inputs, options, group, None if debug.watcher is None else self._name)
-        # Not under torch.compile, which allows no side effect in a checkpointed region.
-        if self._origin is None and not is_dynamo_compiling() and isinstance(output, Tensor):
-            self.__dict__["_last_dims"] = output.dim()
+        if is_dynamo_compiling():
+            if self._fusion is not None:
+                comptime(on_traced_layer)
+        elif isinstance(output, Tensor):
+            state = self.__dict__
+            state["_last_run"] = activation, residual is not None, None
+            if self._origin is None:
+                state["_last_dims"] = output.dim()
         return output
+
+    def _was_traced(self, node: Any, add_pass: Any) -> None:
+        self._fusion.mark(self, node, add_pass)
 
     def _check_channels(self, input: Tensor) -> None:
         """For a layer with no tensor of its own that the input could be checked against."""
@@ -151,6 +163,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
     def _lasting_state(self) -> dict[str, Any]:
         state = nn.Module.__getstate__(self)
         state.pop("_is_local", None)
+        state.pop("_last_run", None)
         return state
 
     def __getstate__(self) -> dict[str, Any]:

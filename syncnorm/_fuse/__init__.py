@@ -1,44 +1,46 @@
-"""Fuses norm → activation and norm → add → activation, block by block.
+"""Fuses norm → activation, norm → add and norm → add → activation.
 
-`trace` turns a block's forward into an fx graph, `patterns` rewrites the graph, and `block`
-installs the result behind guards.
+`scope` picks the blocks, `capture` has Dynamo record each when it is called, `patterns` rewrites
+the graph, and `report` says what ran.
 """
 
-import logging
 import warnings
 
 from torch import nn
 
 from .._batch_norm.module import SyncBatchNorm
-from .block import fuse_block, unfuse_block
+from . import capture, scope
+from .report import fusion_report
 
-_log = logging.getLogger("syncnorm")
+__all__ = ["fuse_activations", "fusion_report", "unfuse"]
 
 
 def fuse_activations(module: nn.Module) -> nn.Module:
-    """Makes each norm → activation and norm → add → activation in a converted model one call.
+    """Makes each norm of a converted model one call with the add and activation that follow it.
 
-    Changes the model in place and returns it. What cannot be proved safe is left alone. The
-    logger "syncnorm" reports each place, fused or left, at the INFO level.
+    Changes the model in place and returns it. Its blocks are captured when they are first called,
+    and one that cannot be captured runs unfused. `fusion_report` says what has been fused.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, not {type(module).__name__}")
-    norms = {id(m): name for name, m in module.named_modules() if isinstance(m, SyncBatchNorm)}
+    norms = [each for each in module.modules() if isinstance(each, SyncBatchNorm)]
     if not norms:
         warnings.warn(
             "fuse_activations found no syncnorm.SyncBatchNorm: call convert_sync_batchnorm first",
             stacklevel=2,
         )
-    total = 0
-    for block in module.modules():
-        for place in fuse_block(block):
-            total += place.is_fused
-            verb = "fused" if place.is_fused else "left"
-            _log.info("%s %s: %s", verb, norms[id(place.norm)], place.description)
-    _log.info("%d place(s) are fused, in a model of %d batch-norm layer(s)", total, len(norms))
+        return module
+    unfuse(module)
+    fusion, blocks = capture.Fusion(), scope.blocks_to_capture(module)
+    for norm in norms:
+        norm._fusion = fusion
+    for block in {*blocks, module}:
+        capture.Capture(block, fusion, block in blocks, block is module)
     return module
 
 
 def unfuse(module: nn.Module) -> None:
-    for block in module.modules():
-        unfuse_block(block)
+    for each in module.modules():
+        capture.release(each)
+        if isinstance(each, SyncBatchNorm):
+            vars(each).pop("_fusion", None)

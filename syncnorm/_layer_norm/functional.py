@@ -91,7 +91,7 @@ def _new_call(inputs: Inputs, options: Options) -> list[Tensor]:
 
 def _is_for_backward(inputs: Inputs) -> bool:
     for tensor in inputs:
-        if getattr(tensor, "requires_grad", False):
+        if getattr(tensor, "requires_grad", None) is True:
             return torch.is_grad_enabled()
     return False
 

@@ -17,7 +17,7 @@ from .._torch.modules import BatchNormBase, children, recast
 _PLAIN_BY_DIMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 _OUR_ATTRIBUTES = (
     "process_group", "inplace", "skip_nonfinite", "_name", "_origin", "_last_dims",
-    "_is_local",
+    "_is_local", "_fusion", "_last_run",
 )  # fmt: skip
 _TIMM_FORWARDS = ("BatchNormAct2d.forward", "SyncBatchNormAct.forward")
 

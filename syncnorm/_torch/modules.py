@@ -24,12 +24,15 @@ def tables(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     return getattr(module, "_parameters", _NO_TABLE), getattr(module, "_buffers", _NO_TABLE)
 
 
+def has_global_hooks() -> bool:
+    """In doubt, yes."""
+    return any(getattr(_all_modules, "_global" + table, True) for table in _HOOKS)
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether anything would notice if the module's call were skipped. In doubt, yes."""
-    for table in _HOOKS:
-        if getattr(module, table, True) or getattr(_all_modules, "_global" + table, True):
-            return True
-    return "forward" in module.__dict__
+    has_own = any(getattr(module, table, True) for table in _HOOKS)
+    return has_own or has_global_hooks() or "forward" in module.__dict__
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -107,6 +107,6 @@ def test_model_pickled_by_the_first_release_opens_whole():
     model = stored["model"]
     assert model[1].skip_nonfinite and model[3].inplace and model[4].p == 0.25
     assert isinstance(model[4], syncnorm.FusedDropoutResidualLayerNorm)
-    assert type(model) is not nn.Sequential and isinstance(model, nn.Sequential)  # Still fused.
     assert_close(model(stored["input"]), stored["output"])
+    assert syncnorm.fusion_report(model)["1"].startswith("fused")
     assert type(revert_sync_batchnorm(model)[3]) is nn.BatchNorm2d

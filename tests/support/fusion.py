@@ -1,8 +1,10 @@
-"""Fuses a copy of a model, counts its fused calls, and compares it with the original."""
+"""Fuses a copy of a model, counts what is left unfused, and compares it with the original."""
 
 import copy
-from unittest import TestCase, mock
+import random as python_random
+import re
 
+import numpy
 import torch
 from oracle import assert_close, random
 
@@ -10,35 +12,47 @@ import syncnorm
 
 
 def fuse(original):
-    """Returns the fused copy and the lines that were logged."""
-    with TestCase().assertLogs("syncnorm", "INFO") as log:
-        model = syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(copy.deepcopy(original)))
-    return model, [record.getMessage() for record in log.records]
+    return syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(copy.deepcopy(original)))
 
 
-def fused_calls(model, x):
-    cls = syncnorm.SyncBatchNorm
-    with mock.patch.object(cls, "forward", autospec=True, side_effect=cls.forward) as forward:
-        model(x)
-    return sum(call.kwargs.get("activation") is not None for call in forward.call_args_list)
+def main_output(result):
+    return result if torch.is_tensor(result) else result.get("out", result.get("logits"))
 
 
-def assert_same_results(model, original, x, tolerance=1e-10):
+def open_places(model, x):
+    """Counted in autograd's graph of a real run: the activations behind a norm, or its sum."""
+    todo, seen = [main_output(model(x.clone())).grad_fn], set()
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            todo += [before for before, _ in node.next_functions]
+
+    def is_behind_norm(node, through_add=True):
+        names = [(before, before.name()) for before, _ in node.next_functions if before]
+        return any(
+            "BatchNorm" in name or (through_add and "Add" in name and is_behind_norm(before, False))
+            for before, name in names
+        )
+
+    activation = "Relu|LeakyRelu|Hardtanh|Silu|Hardswish|Gelu|Mish"
+    return sum(bool(re.match(activation, node.name())) and is_behind_norm(node) for node in seen)
+
+
+def assert_same_results(model, original, x, tolerance=1e-10, modes=(True, False)):
     """Outputs, all gradients and running statistics, in training and then in eval mode."""
-    for training in (True, False):
+    for training in modes:
         results = []
         for each in (model, original):
-            torch.manual_seed(0)
+            torch.manual_seed(0), python_random.seed(int(x.numel())), numpy.random.seed(0)
             each.train(training).zero_grad()
             leaf = x.clone().requires_grad_()
-            output = each(leaf.clone())
-            output = output["out"] if isinstance(output, dict) else output
+            output = main_output(each(leaf.clone()))
             output.backward(random(*output.shape, seed=3).to(output))
             gradients = [p.grad.flatten() for p in each.parameters() if p.grad is not None]
-            state = torch.cat(
-                [x.new_zeros(1), *(value.flatten() for value in each.state_dict().values())]
-            )
-            results.append([output, leaf.grad, torch.cat([x.new_zeros(1), *gradients]), state])
+            state = [value.flatten() for value in each.state_dict().values()]
+            flat = (torch.cat([x.new_zeros(1), *tensors]) for tensors in (gradients, state))
+            results.append([output, leaf.grad, *flat])
         for name, ours, exact in zip(
             ["output", "input gradient", "gradients", "state"], *results, strict=True
         ):
