@@ -37,6 +37,19 @@ class Stock(nn.SyncBatchNorm):
         return StockFunction.apply(input, *state, dist.group.WORLD, dist.get_world_size())
 
 
+def make_stock(layer: nn.Module) -> None:
+    """In place. timm's layers keep the activation that they own."""
+    layer.__class__ = _StockWithActivation if hasattr(layer, "act") else Stock
+
+
+class _StockWithActivation(Stock):
+    act: nn.Module
+    drop: nn.Module
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.act(self.drop(super().forward(input)))
+
+
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--json", type=Path, help="write the results and versions here")

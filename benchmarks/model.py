@@ -1,9 +1,11 @@
-"""A ResNet-50 step, forward plus backward, in bfloat16 autocast and channels-last."""
+"""A model's step, forward plus backward, in bfloat16 autocast and channels-last."""
 
+import argparse
 import copy
 import functools
 import time
 from collections.abc import Callable
+from math import nan
 from pathlib import Path
 
 import harness
@@ -14,25 +16,31 @@ from torch import Tensor, nn
 
 import syncnorm
 
-BATCHES = [(64, 224), (8, 224), (2, 800)]
+BATCHES = ["64,224", "8,224", "2,800"]
 VARIANTS = ["stock", "local", "syncnorm", "syncnorm fused"]
 
 
 @functools.cache
-def _resnet() -> nn.Module:
+def _original(name: str) -> nn.Module:
     torch.manual_seed(0)
-    return torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
+    if name in torchvision.models.list_models(torchvision.models):
+        model = torchvision.models.get_model(name)
+    else:
+        import timm
+
+        model = timm.create_model(name.removeprefix("timm/"))
+    return model.to("cuda", memory_format=torch.channels_last)
 
 
-def build(name: str) -> nn.Module:
-    model = copy.deepcopy(_resnet())
-    if name == "stock":
-        for module in nn.SyncBatchNorm.convert_sync_batchnorm(model).modules():
-            if isinstance(module, nn.SyncBatchNorm):
-                module.__class__ = harness.Stock
-    elif name != "local":
+def build(model_name: str, variant: str) -> nn.Module:
+    model = copy.deepcopy(_original(model_name))
+    if variant == "stock":
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                harness.make_stock(layer)
+    elif variant != "local":
         model = syncnorm.convert_sync_batchnorm(model, dist.group.WORLD)
-    return syncnorm.fuse_activations(model) if name == "syncnorm fused" else model
+    return syncnorm.fuse_activations(model) if variant == "syncnorm fused" else model
 
 
 def images(batch: int, side: int) -> Tensor:
@@ -59,6 +67,7 @@ def check(models: dict[str, nn.Module]) -> None:
     x, results = images(4, 64).double(), {}
     for name, model in models.items():
         wide = copy.deepcopy(model).double()
+        torch.manual_seed(2)
         output = wide(x)
         results[name] = [
             output,
@@ -77,11 +86,9 @@ def peak_memory(model: nn.Module, step: Callable[[], None]) -> float:
     return (held + torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def first_step_extra() -> float:
-    """Seconds that the first step takes beyond the second, once torch itself is warm."""
-    x = images(*BATCHES[1])
-    stepper(build("stock"), x)()
-    step, times = stepper(build("syncnorm"), x), []
+def first_step_extra(model: nn.Module, x: Tensor) -> float:
+    """Seconds that the first step takes beyond the second."""
+    step, times = stepper(model, x), []
     for _ in range(2):
         begin = time.perf_counter()
         step()
@@ -90,61 +97,80 @@ def first_step_extra() -> float:
     return times[0] - times[1]
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = harness.parser(__doc__)
+    parser.add_argument(
+        "--model",
+        default="resnet50",
+        help="torchvision's name, or else timm's; timm/NAME picks timm",
+    )
+    parser.add_argument(
+        "--batch", action="append", help="size and side, such as 64,224; repeatable"
+    )
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--chart", type=Path, help="draw the step times here")
+    parser.add_argument("--no-first-step", action="store_true", help="do not time the first step")
     parser.add_argument(
         "--first-step", action="store_true", help="time only this process's first step"
     )
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse()
+    batches = [tuple(map(int, text.split(","))) for text in options.batch or BATCHES]
+    variants = [name for name in VARIANTS if name in ("local", *options.variants)]
+    make = functools.partial(build, options.model)
     torch._dynamo.config.recompile_limit = 64  # Stock's graph breaks compile once per layer shape.
-    harness.start(options, VARIANTS, lambda name: stepper(build(name), images(*BATCHES[0]), True)())
+    harness.start(options, variants, lambda name: stepper(make(name), images(*batches[0]), True)())
     if options.first_step:
-        extra = first_step_extra()
+        x = images(*batches[0])
+        stepper(make("stock"), x)()  # Warms torch itself.
+        extra = first_step_extra(make("syncnorm"), x)
         dist.destroy_process_group()
         print(extra)
         return
 
-    models = {name: build(name) for name in VARIANTS}
-    check(models)
+    check({name: make(name) for name in variants})
     results: dict[str, dict[str, float]] = {}
 
     def report(label: str, values: dict[str, float], scale: float = 1e-3) -> None:
         results[label] = {name: value * scale for name, value in values.items()}
         harness.row(label, [f"{value:.2f}" for value in results[label].values()])
 
-    harness.row("", VARIANTS)
-    for batch, side in BATCHES:
-        x, size = images(batch, side), f"{batch} x {side}²"
+    harness.row(options.model, variants)
+    for batch, side in batches:
+        # A model of its own for each size, as in a job: a second size would be captured dynamic.
+        x, size, models = images(batch, side), f"{batch} x {side}²", {n: make(n) for n in variants}
         steps = {name: stepper(model, x) for name, model in models.items()}
         report(f"{size}, eager, ms", harness.wall_times(steps, rounds=30))
-        report(f"{size}, peak MB", {n: peak_memory(models[n], steps[n]) for n in VARIANTS}, 1)
-        report(f"{size}, graph, ms", {n: harness.gpu_time([steps[n]]) for n in VARIANTS})
+        report(f"{size}, peak MB", {n: peak_memory(models[n], steps[n]) for n in variants}, 1)
+        report(f"{size}, graph, ms", {n: harness.gpu_time([steps[n]]) for n in variants})
+    x, size = images(*batches[0]), "{} x {}²".format(*batches[0])
     if not options.no_compile:
-        x = images(*BATCHES[0])
-        steps = {name: stepper(build(name), x, compiled=True) for name in VARIANTS}
-        report(
-            f"{BATCHES[0][0]} x {BATCHES[0][1]}², compiled, ms",
-            harness.wall_times(steps, rounds=20),
-        )
-    if dist.get_rank() == 0:
-        cold, warm = harness.in_fresh_process(["--first-step"], runs=2)
-        results["first step, extra s"] = {"cold cache": cold, "warm cache": warm}
-        harness.say(
-            f"first step: {cold:.2f} s extra with a cold cache, {warm:.2f} s with a warm one"
-        )
-        if options.chart:
-            drawn = sorted(
-                (label for label in results if label.endswith("ms")),
-                key=lambda label: "eager" not in label,
-            )
-            series = {name: [results[label][name] for label in drawn] for name in VARIANTS}
-            labels = [label.removesuffix(", ms").replace(", ", "\n") for label in drawn]
-            title = (
-                f"ResNet-50 step, {torch.cuda.get_device_name()}, {dist.get_world_size()} rank(s)"
-            )
-            harness.draw(options.chart, labels, series, title, "ms")
+        steps = {name: stepper(make(name), x, compiled=True) for name in variants}
+        report(f"{size}, compiled, ms", harness.wall_times(steps, rounds=20))
+        # Stock reads its counts on the host, unless it is captured eagerly.
+        graphed = {n: nan if n == "stock" else harness.gpu_time([steps[n]]) for n in variants}
+        report(f"{size}, compiled graph, ms", graphed)
+    if not options.no_first_step:
+        first = {"capture": first_step_extra(make("syncnorm fused"), x)}
+        if dist.get_rank() == 0:
+            times = harness.in_fresh_process(["--first-step", "--model", options.model], runs=2)
+            first |= dict(zip(("cold kernel cache", "warm kernel cache"), times, strict=True))
+        results["first step, extra s"] = first
+        harness.say("first step, extra: " + ", ".join(f"{n} {t:.2f} s" for n, t in first.items()))
+    if options.chart and dist.get_rank() == 0:
+        gpu, ranks = torch.cuda.get_device_name(), dist.get_world_size()
+        draw(options.chart, results, f"{options.model} step, {gpu}, {ranks} rank(s)")
     harness.finish(options, results)
+
+
+def draw(path: Path, results: dict[str, dict[str, float]], title: str) -> None:
+    drawn = sorted((label for label in results if label.endswith("ms")), key=lambda k: "graph" in k)
+    series = {name: [results[label][name] for label in drawn] for name in results[drawn[0]]}
+    labels = [label.removesuffix(", ms").replace(", ", "\n") for label in drawn]
+    harness.draw(path, labels, series, title, "ms")
 
 
 if __name__ == "__main__":

@@ -14,10 +14,10 @@ from ._torch import cuda
 
 
 @functools.cache
-def cuda_backend(operation: str) -> ModuleType:
+def cuda_backend(module: str) -> ModuleType:
     if torch.version.hip is not None:
         raise RuntimeError("syncnorm does not support ROCm: its kernels need an NVIDIA GPU")
-    return importlib.import_module(f"{__package__}.cuda.{operation}.steps")
+    return importlib.import_module(f"{__package__}.cuda.{module}")
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:

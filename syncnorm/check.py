@@ -1,7 +1,8 @@
 """`python -m syncnorm.check`, alone or under torchrun: does syncnorm work on these machines?
 
 Reports each rank's setup, compiles the usual kernels into the cache, checks both modules against
-float64 torch across the ranks, and times the all-reduce. Exits with 1 if anything is wrong.
+float64 torch across the ranks, and verifies and times each exchange. Exits with 1 if anything is
+wrong.
 """
 
 import argparse
@@ -19,7 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import FusedDropoutResidualLayerNorm, SyncBatchNorm, __version__
-from ._exchange.exchange import Exchange
+from ._exchange import link, trial
+from ._exchange.nccl import UnavailableError
 
 __all__: list[str] = []
 
@@ -149,22 +151,33 @@ class _Check:
             )
         return "matches float64 torch, with dropout, in 3 types"
 
-    def all_reduce(self) -> str:
-        sums = torch.zeros(2 * 256 + 1, dtype=torch.float64, device=self.device)
-        group, calls, times = dist.group.WORLD, 20, []
+    def exchange(self) -> str:
+        group = dist.group.WORLD
         assert group is not None
-        for _ in range(3):
-            start = time.perf_counter()
-            for _ in range(calls):
-                Exchange(group, None).all_reduce(sums, "forward")
-            sums[0].item()
-            times.append((time.perf_counter() - start) / calls)
-        note = ""
+        lines, times = ["in use is 'torch', as on every CPU"], {}
+        if self.device.type == "cuda":
+            used = link.link_of(group, self.device.index)
+            asked = (
+                "as SYNCNORM_EXCHANGE asks"
+                if os.environ.get("SYNCNORM_EXCHANGE")
+                else "the default"
+            )
+            lines = [f"in use is {used.exchange!r}: {used.obstacle or asked}"]
+        for name in link.EXCHANGES if self.device.type == "cuda" else ["torch"]:
+            try:
+                times[name], count = trial.run(group, self.device, name)
+            except UnavailableError as obstacle:
+                lines.append(f"{name:6} cannot be used: {obstacle}")
+            else:
+                speed = f"{times[name] * 1e6:7.1f} us for a layer of {trial.CHANNELS} channels"
+                lines.append(f"{name:6}{speed}; {count} sums were right under load")
         if self.ranks == 1:
-            note = " (one rank: nothing is sent)"
+            lines.append("With one rank nothing is sent, so these times decide nothing.")
         elif self.device.type == "cuda" and "NCCL_HOSTID" in os.environ:
-            note = " (meaningless if ranks share a GPU)"
-        return f"{min(times) * 1e6:.0f} us for a layer of 256 channels{note}"
+            lines.append("These times are meaningless if the ranks share a GPU.")
+        if len(times) > 1:
+            lines.append(f"Use SYNCNORM_EXCHANGE={trial.best(times)}")
+        return "\n  ".join(lines)
 
 
 def _main() -> None:
@@ -181,7 +194,7 @@ def _main() -> None:
     check.stage("process group", check.connect, _NETWORK)
     check.stage("batch norm", check.batch_norm, _BUG)
     check.stage("layer norm", check.layer_norm, _BUG)
-    check.stage("all-reduce", check.all_reduce, _NETWORK)
+    check.stage("exchange", check.exchange, _NETWORK)
     dist.destroy_process_group()
     check.say("all checks passed")
 

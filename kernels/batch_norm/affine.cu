@@ -1,12 +1,14 @@
 // Batch norm, forward, after the all-reduce: activation(norm(input) + residual), and the
 // running statistics.
 #include "batch_norm/channel.cuh"
+#include "exchange/ticket.cuh"
 
 using RunningMean = RUNNING_MEAN_T;
 using RunningVar = RUNNING_VAR_T;
 
 struct Arguments {
   Geometry geometry;
+  Ticket ticket;
   Layer layer;
   const T* input;
   const T* residual;
@@ -60,6 +62,7 @@ struct Loaded {
 
 template <class Walk>
 DEVICE void affine(const Arguments& a) {
+  a.ticket.write(kClosed);
   const Walk walk(a.geometry);
   const Acc negative_slope = a.layer.negative_slope;
   Affine affines[Walk::kSlots];

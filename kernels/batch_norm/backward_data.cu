@@ -1,9 +1,11 @@
 // Batch norm, backward, after the all-reduce. With g the gradient at the activation's input:
 // grad_input = weight * inv_std * (g - mean(g) - normalised * mean(g * normalised)).
 #include "batch_norm/channel.cuh"
+#include "exchange/ticket.cuh"
 
 struct Arguments {
   Geometry geometry;
+  Ticket ticket;
   Layer layer;
   const T* grad_output;
   const T* saved;  // The input, or in place the output.
@@ -34,6 +36,7 @@ struct Loaded {
 
 template <class Walk>
 DEVICE void backward_data(const Arguments& a) {
+  a.ticket.write(kClosed);
   const Walk walk(a.geometry);
   const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
   Coefficients coefficients[Walk::kSlots];

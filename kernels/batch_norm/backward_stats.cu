@@ -2,9 +2,11 @@
 // this rank's sums of g and g * normalised, which are also its bias and weight gradients.
 #include "batch_norm/channel.cuh"
 #include "batch_norm/channel_sums.cuh"
+#include "exchange/ticket.cuh"
 
 struct Arguments {
   Geometry geometry;
+  Ticket ticket;
   Scratch scratch;
   Layer layer;
   const T* grad_output;
@@ -25,6 +27,7 @@ struct Loaded {
 template <class Walk>
 DEVICE void backward_stats(const Arguments& a) {
   __shared__ Normaliser normalisers[kMaxTileChannels];
+  a.ticket.write(kBackward, a.geometry.channels);
   const Walk walk(a.geometry);
   const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
   Affine affines[Walk::kSlots];

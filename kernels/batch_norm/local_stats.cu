@@ -1,8 +1,10 @@
 // Batch norm, forward, before the all-reduce: this rank's sum, sum of squares and count.
 #include "batch_norm/channel_sums.cuh"
+#include "exchange/ticket.cuh"
 
 struct Arguments {
   Geometry geometry;
+  Ticket ticket;
   Scratch scratch;
   const T* input;
   double* sums;
@@ -38,6 +40,7 @@ struct ShiftedSums {
 
 template <class Walk>
 DEVICE void local_stats(const Arguments& a) {
+  a.ticket.write(kForward, a.geometry.channels);
   const Walk walk(a.geometry);
   ShiftedSums shifted[Walk::kSlots];
 

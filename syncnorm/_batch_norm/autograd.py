@@ -49,7 +49,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
                 grad_output, saved = plan.admit_backward(grad_output, saved)
         if needs_formulas:
             return *formulas.backward(plan, grad_output, saved, statistics, needs, exchange), None
-        return *plan.backward(grad_output, saved, statistics, needs, exchange), None
+        return *plan.backward(grad_output, saved, statistics, needs, exchange)[0], None
 
 
 def _check_alone(exchange: Exchange | None) -> None:

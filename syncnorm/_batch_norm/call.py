@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .._exchange.exchange import Ticket
 from .activations import is_piecewise
 from .layout import dense_strides
 
@@ -29,6 +30,11 @@ class Inputs(NamedTuple):
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
     num_batches_tracked: Tensor | None = None
+
+    @property
+    def own(self) -> Tensor | None:
+        """A tensor that tells this layer from others."""
+        return self.weight if self.running_mean is None else self.running_mean
 
     def without_running(self) -> "Inputs":
         return Inputs(self.input, self.weight, self.bias, self.residual)
@@ -124,23 +130,38 @@ class LocalGradients(NamedTuple):
 
 
 class Steps(Protocol):
-    """The work between the collectives, for one spec. Every tensor has passed the gate."""
+    """The work between the collectives, for one spec. Every tensor has passed the gate.
 
-    def local_stats(self, inputs: Inputs, /) -> Tensor:
+    On a GPU, the first step of a direction opens the watchdog's ticket and the second closes it.
+    """
+
+    def local_stats(self, inputs: Inputs, ticket: Ticket, /) -> Tensor:
         """Counts the batch, and returns 2C+1 float64: the sums of x and x², and the count."""
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None, /
+        self, inputs: Inputs, sums: Tensor | None, ticket: Ticket, /
     ) -> tuple[Tensor, Statistics, Tensor | None]:
         """Updates the running statistics. Returns the output, and for backward the statistics and
         the open bits. Without `sums` it normalises with the running statistics."""
 
     def backward_stats(
-        self, grad_output: Tensor, saved: Saved, statistics: Statistics, needs: Needs, /
+        self,
+        grad_output: Tensor,
+        saved: Saved,
+        statistics: Statistics,
+        needs: Needs,
+        ticket: Ticket,
+        /,
     ) -> LocalGradients: ...
 
     def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Statistics, sums: Tensor | None, /
+        self,
+        gradient: Tensor,
+        saved: Saved,
+        statistics: Statistics,
+        sums: Tensor | None,
+        ticket: Ticket,
+        /,
     ) -> Tensor:
         """Returns the input gradient. `gradient` is g where the first step gave it, and else the
         output's. `sums` are the totals of that step's, in training."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._exchange.exchange import Exchange
+from .._exchange.exchange import DOUBLE_BACKWARD, NO_TICKET, Exchange
 from .activations import ACTIVATIONS, activate
 from .call import Inputs, Needs, Options, Saved, Statistics
 from .plan import Gradients, Plan
@@ -34,7 +34,7 @@ class _AllReduce(torch.autograd.Function):
     def forward(ctx: Any, sums: Tensor, exchange: Exchange, *anchors: Tensor | None) -> Tensor:
         ctx.call = exchange, len(anchors)
         copy = sums.clone(memory_format=torch.contiguous_format)
-        return exchange.all_reduce(copy, "double backward")
+        return exchange.all_reduce_alone(copy, DOUBLE_BACKWARD)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -109,6 +109,8 @@ def _closed(plan: Plan, saved: Saved, statistics: Statistics) -> Tensor:
     ones = torch.empty_strided(spec.shape, spec.strides, dtype=spec.types.input, device=spec.device)
     ones = ones.fill_(1)
     ones, saved = plan.admit_backward(ones, saved)
-    g = plan.steps.backward_stats(ones, saved, statistics, Needs(False, False, False, False)).g
+    g = plan.steps.backward_stats(
+        ones, saved, statistics, Needs(False, False, False, False), NO_TICKET
+    ).g
     assert g is not None
     return g != 1

@@ -68,7 +68,7 @@ def batch_norm(inputs: Inputs, options: Options, group: "Group | None", name: st
         tensors = counted_once(inputs, options, group is not None) if options.training else inputs
         plan = _plans.find(tensors, options)
         if plan is not None:
-            exchange = None if group is None else Exchange(group, name)
+            exchange = None if group is None else Exchange(group, name, tensors.input, tensors.own)
             return _apply(*tensors[:4], (plan, tensors, exchange))
     return _new_call(inputs, options, group, name)
 
@@ -92,19 +92,20 @@ def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str
         output = SyncBatchNormFunction.apply(*inputs[:4], (plan, inputs, exchange))
     else:
         with on_device_of(input):
-            output = _plan_and_run(
-                inputs, options, None if group is None else Exchange(group, name)
-            )
+            output = _plan_and_run(inputs, options, group, name)
     return input.copy_(output) if options.inplace and output is not input else output
 
 
-def _plan_and_run(inputs: Inputs, options: Options, exchange: Exchange | None) -> Tensor:
+def _plan_and_run(
+    inputs: Inputs, options: Options, group: "Group | None", name: str | None
+) -> Tensor:
     if options.training:
-        inputs = counted_once(inputs, options, exchange is not None)
+        inputs = counted_once(inputs, options, group is not None)
     plan = prepare(Spec.of(inputs, options, torch.is_grad_enabled(), in_op=False))
     admitted = Inputs(*plan.gate.admit(inputs))
     if is_checked_for_good(inputs, options):
         _plans.add(admitted, options, plan)
+    exchange = None if group is None else Exchange(group, name, admitted.input, admitted.own)
     output = _apply(*admitted[:4], (plan, admitted, exchange))
     if options.training:
         write_back(inputs, admitted)

@@ -1,6 +1,6 @@
 """The local steps as custom ops, for torch.compile and dispatch modes.
 
-The collectives stand between the ops, where Inductor sees them and keeps their order.
+A call is traced with its collectives between the ops. `merging` moves them inside where it can.
 """
 
 from typing import Any
@@ -9,10 +9,13 @@ import torch
 from torch import Tensor, float64
 
 from .._backend import on_device_of
+from .._exchange.exchange import NO_TICKET, Exchange, Ticket
 from .._gate import has_strides
 from .._plan_cache import PlanCache
 from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
-from . import layout
+from .._torch.distributed import group_named
+from .._torch.inductor import rewrite_graphs_with
+from . import layout, merging
 from .call import RUNNING, Inputs, LocalGradients, Needs, Options, Saved, Spec, Statistics
 from .plan import EagerPlan, Gradients, Plan, prepare, write_back
 from .repeats import counted_once
@@ -35,35 +38,48 @@ def _fake_sums(input: Tensor) -> Tensor:
     return input.new_empty(2 * input.shape[1] + 1, dtype=float64)
 
 
-def _run_local_stats(input: Tensor) -> Tensor:
+def _run_local_stats(input: Tensor, layer: Tensor | None) -> Tensor:
+    """`layer` keeps the compiler from giving two layers with one input a single all-reduce, which
+    a rank that runs eagerly would not."""
     with on_device_of(input):
         plan, inputs = _admit(Inputs(input), _SUMS_ONLY, False)
-        return plan.steps.local_stats(inputs)
+        return plan.steps.local_stats(inputs, NO_TICKET)
 
 
-local_stats = define("local_stats", "(Tensor input) -> Tensor", _run_local_stats, _fake_sums)
+local_stats = define(
+    "local_stats",
+    "(Tensor input, Tensor? layer) -> Tensor",
+    _run_local_stats,
+    lambda input, _: _fake_sums(input),
+)
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Given `sums`, only the second step. A mutating op cannot return a list, so an empty tensor
-    stands for a result that is absent."""
-    *tensors, sums, text, for_backward = arguments
+    """Given `sums`, only the second step, and else both. A mutating op cannot return a list, so an
+    empty tensor stands for a result that is absent."""
+    *tensors, sums, group, _, text, for_backward = arguments
     given, options = Inputs(*tensors), _options(text)
     if options.training:
-        given = counted_once(given, options, sums is not None)
+        given = counted_once(given, options, sums is not None or group is not None)
     with on_device_of(given.input):
         plan, inputs = _admit(given, options, for_backward)
         if sums is None:
-            output, saved, statistics = plan.forward(inputs, None)
+            output, saved, statistics = plan.forward(
+                inputs, _exchange(group, inputs.input, inputs.own)
+            )
             bits = saved.open_bits
         else:
             if inputs.num_batches_tracked is not None:
                 inputs.num_batches_tracked.add_(1)
-            output, statistics, bits = plan.steps.affine(inputs, sums.clone())
+            output, statistics, bits = plan.steps.affine(inputs, sums.clone(), NO_TICKET)
     if options.training and inputs is not given:
         write_back(given, inputs)
     kept = statistics.sums if options.training else statistics.running
     return output, _or_empty(kept, output), _or_empty(bits, output)
+
+
+def _exchange(group: str | None, input: Tensor, own: Tensor | None) -> Exchange | None:
+    return None if group is None else Exchange(group_named(group), None, input, own)
 
 
 def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
@@ -86,9 +102,8 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _define_forward(name: str, mutated: tuple[str, ...]) -> Any:
     tensors = optional_tensors(Inputs._fields, mutated)
-    schema = (
-        f"({tensors}, Tensor? sums, str options, bool for_backward) -> (Tensor, Tensor, Tensor)"
-    )
+    rest = "Tensor? sums, str? group, Tensor? after, str options, bool for_backward"
+    schema = f"({tensors}, {rest}) -> (Tensor, Tensor, Tensor)"
     return define(name, schema, _run_forward, _fake_forward)
 
 
@@ -118,7 +133,7 @@ def _run_backward_stats(*arguments: Any) -> list[Tensor]:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
         return present(
-            plan.steps.backward_stats(gradient, saved, statistics, _needs(arguments[10]))
+            plan.steps.backward_stats(gradient, saved, statistics, _needs(arguments[10]), NO_TICKET)
         )
 
 
@@ -141,7 +156,7 @@ backward_stats = define(
 def _run_backward_data(*arguments: Any) -> Tensor:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        return plan.steps.backward_data(gradient, saved, statistics, arguments[10])
+        return plan.steps.backward_data(gradient, saved, statistics, arguments[10], NO_TICKET)
 
 
 backward_data = define(
@@ -149,6 +164,27 @@ backward_data = define(
     f"({_BACKWARD}, Tensor? sums) -> Tensor",
     _run_backward_data,
     lambda *arguments: torch.empty_like(Saved(*arguments[1:7]).values),
+)
+
+
+def _run_backward(*arguments: Any) -> list[Tensor]:
+    """The results of `backward_stats`, with the sums of all ranks, and the input gradient."""
+    text, needs_input, group, _ = arguments[10:]
+    needs = _needs(text)._replace(input=needs_input, residual=True)
+    with on_device_of(arguments[0]):
+        plan, gradient, saved, statistics = _admit_backward(arguments)
+        exchange = _exchange(group, gradient, saved.weight)
+        (grad_input, *parameters, g), sums = plan.backward(
+            gradient, saved, statistics, needs, exchange
+        )
+    return present([sums, *parameters, None if g is gradient else g, grad_input])
+
+
+define(
+    "backward",
+    f"({_BACKWARD}, str needs, bool needs_input, str group, Tensor? after) -> Tensor[]",
+    _run_backward,
+    lambda *a: _fake_backward_stats(*a) + [torch.empty_like(Saved(*a[1:7]).values)] * a[11],
 )
 
 # The same gradient, made to depend on `sums`, so that their all-reduce is not dead code.
@@ -164,29 +200,39 @@ class _OpSteps:
     def __init__(self, spec: Spec, is_synchronised: bool) -> None:
         self.spec, self.options, self.is_synchronised = spec, encode(spec.options), is_synchronised
 
-    def local_stats(self, inputs: Inputs) -> Any:
+    def local_stats(self, inputs: Inputs, ticket: Ticket) -> Any:
         """With no collective in between, the second op takes both steps."""
-        return local_stats(inputs.input) if self.is_synchronised else None
+        return local_stats(inputs.input, inputs.own) if self.is_synchronised else None
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None
+        self, inputs: Inputs, sums: Tensor | None, ticket: Ticket
     ) -> tuple[Tensor, Statistics, Tensor | None]:
         spec, training = self.spec, self.spec.options.training
         updates = training and spec.options.tracks and any(t is not None for t in inputs[4:])
         op = forward_updating if updates else forward
-        output, kept, bits = op(*inputs, sums, self.options, spec.for_backward)
+        output, kept, bits = op(*inputs, sums, None, None, self.options, spec.for_backward)
         statistics = Statistics(kept, None) if training else Statistics(None, kept)
         return output, statistics, bits if spec.saves_bits else None
 
     def backward_stats(
-        self, grad_output: Tensor, saved: Saved, statistics: Statistics, needs: Needs
+        self,
+        grad_output: Tensor,
+        saved: Saved,
+        statistics: Statistics,
+        needs: Needs,
+        ticket: Ticket,
     ) -> LocalGradients:
         results = backward_stats(grad_output, *saved, *statistics, self.options, encode(needs))
         exists = True, needs.weight, needs.bias, self.spec.activates_sum
         return LocalGradients(*spread(results, exists))
 
     def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Statistics, sums: Tensor | None
+        self,
+        gradient: Tensor,
+        saved: Saved,
+        statistics: Statistics,
+        sums: Tensor | None,
+        ticket: Ticket,
     ) -> Tensor:
         return backward_data(gradient, *saved, *statistics, self.options, sums)
 
@@ -196,6 +242,8 @@ class TracedPlan(Plan):
 
     def __init__(self, spec: Spec, is_synchronised: bool) -> None:
         super().__init__(spec, _OpSteps(spec, is_synchronised))
+        for first_step in (local_stats, backward_stats) if is_synchronised else ():
+            rewrite_graphs_with(first_step, merging.merge)
 
     def admit_backward(self, grad_output: Tensor, saved: Saved) -> tuple[Tensor, Saved]:
         """An op reads the layout off the saved values, and the open bits are in forward's."""
@@ -205,5 +253,15 @@ class TracedPlan(Plan):
         field = "output" if saved.input is None else "input"
         return grad_output.to_dense(), saved._replace(**{field: values.to(spec.types.input)})
 
-    def keep_exchange(self, gradients: Gradients, total: Tensor) -> Gradients:
-        return tuple(None if each is None else after(each, total) for each in gradients)
+    def backward(
+        self,
+        gradient: Tensor,
+        saved: Saved,
+        statistics: Statistics,
+        needs: Needs,
+        exchange: Exchange | None,
+    ) -> tuple[Gradients, Tensor | None]:
+        gradients, sums = super().backward(gradient, saved, statistics, needs, exchange)
+        if exchange is not None and not needs.input:
+            gradients = tuple(None if each is None else after(each, sums) for each in gradients)
+        return gradients, sums

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._backend import cuda_backend
-from .._exchange.exchange import Exchange
+from .._exchange.exchange import BACKWARD, CLOSED, FORWARD, NO_TICKET, Exchange
 from .._gate import Form, Gate, vector
 from .._plan_cache import MOST_PLANS
 from . import layout
@@ -28,13 +28,16 @@ class Plan:
     def forward(
         self, inputs: Inputs, exchange: Exchange | None
     ) -> tuple[Tensor, Saved, Statistics]:
-        sums = None
-        if self._training:
-            sums = self.steps.local_stats(inputs)
-            if exchange is not None:
-                sums = exchange.all_reduce(sums, "forward")
-        output, statistics, open_bits = self.steps.affine(inputs, sums)
-
+        sums, ticket = None, NO_TICKET if exchange is None else exchange.ticket()
+        try:
+            if self._training:
+                sums = self.steps.local_stats(inputs, ticket)
+                if exchange is not None:
+                    sums = exchange.all_reduce(sums, FORWARD)
+            output, statistics, open_bits = self.steps.affine(inputs, sums, ticket)
+        except BaseException:
+            _abandon(exchange)
+            raise
         saved = Saved(
             input=None if self._inplace else inputs.input,
             output=output if self._inplace else None,
@@ -52,30 +55,35 @@ class Plan:
         statistics: Statistics,
         needs: Needs,
         exchange: Exchange | None,
-    ) -> Gradients:
+    ) -> tuple[Gradients, Tensor | None]:
+        """Returns the gradients, and the sums of all ranks."""
         grad_input = grad_weight = grad_bias = sums = None
-        if self._training or needs.weight or needs.bias or self._activates_sum:
-            sums, grad_weight, grad_bias, g = self.steps.backward_stats(
-                gradient, saved, statistics, needs
-            )
-            gradient = gradient if g is None else g
-            if exchange is not None:  # Even if this rank needs no input gradient: another may.
-                sums = exchange.all_reduce(sums, "backward")
-        if needs.input:
-            totals = sums if self._training else None
-            grad_input = self.steps.backward_data(gradient, saved, statistics, totals)
-        gradients = grad_input, grad_weight, grad_bias, gradient if needs.residual else None
-        if exchange is not None and sums is not None and not needs.input:
-            return self.keep_exchange(gradients, sums)
-        return gradients
-
-    def keep_exchange(self, gradients: Gradients, total: Tensor) -> Gradients:
-        """For a backward that has no use for the total: a compiler must not drop its exchange."""
-        return gradients
+        ticket = NO_TICKET if exchange is None else exchange.ticket()
+        try:
+            if self._training or needs.weight or needs.bias or self._activates_sum:
+                local = self.steps.backward_stats(gradient, saved, statistics, needs, ticket)
+                sums, grad_weight, grad_bias, g = local
+                gradient = gradient if g is None else g
+                if exchange is not None:  # Even if this rank needs no input gradient: another may.
+                    sums = exchange.all_reduce(sums, BACKWARD)
+            if needs.input:
+                totals = sums if self._training else None
+                grad_input = self.steps.backward_data(gradient, saved, statistics, totals, ticket)
+            elif exchange is not None:
+                exchange.write(ticket, CLOSED)
+        except BaseException:
+            _abandon(exchange)
+            raise
+        return (grad_input, grad_weight, grad_bias, gradient if needs.residual else None), sums
 
     def admit_backward(self, grad_output: Tensor, saved: Saved) -> tuple[Tensor, Saved]:
         """The same tensors, in the form in which the steps need them."""
         raise NotImplementedError
+
+
+def _abandon(exchange: Exchange | None) -> None:
+    if exchange is not None:
+        exchange.abandon()
 
 
 class EagerPlan(Plan):
@@ -84,7 +92,8 @@ class EagerPlan(Plan):
     def __init__(self, spec: Spec) -> None:
         on_cpu = spec.device.type == "cpu"
         super().__init__(
-            spec, ReferenceSteps(spec) if on_cpu else cuda_backend("batch_norm").CudaSteps(spec)
+            spec,
+            ReferenceSteps(spec) if on_cpu else cuda_backend("batch_norm.steps").CudaSteps(spec),
         )
         channels, types = spec.shape[1], spec.types
         whole = Form(spec.shape, spec.strides, types.input)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, float64
 
 from .._checks import accumulator
+from .._exchange.exchange import Ticket
 from . import layout
 from .activations import ACTIVATIONS, activate
 from .call import (
@@ -137,7 +138,7 @@ class ReferenceSteps:
         for start in range(0, outer, step):
             yield tuple(view[start : start + step] for view in views)
 
-    def local_stats(self, inputs: Inputs) -> Tensor:
+    def local_stats(self, inputs: Inputs, ticket: Ticket) -> Tensor:
         sums, total, squares = _new_sums(inputs.input)
         for (x,) in self._pieces(inputs.input):
             count = x.shape[0] * x.shape[2]
@@ -152,7 +153,7 @@ class ReferenceSteps:
         return sums
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None
+        self, inputs: Inputs, sums: Tensor | None, ticket: Ticket
     ) -> tuple[Tensor, Statistics, Tensor | None]:
         spec, options = self.spec, self.options
         input, _, _, residual, mean, var, batches = inputs
@@ -184,7 +185,12 @@ class ReferenceSteps:
         return output, statistics, _pack(~torch.cat(closed)) if spec.saves_bits else None
 
     def backward_stats(
-        self, grad_output: Tensor, saved: Saved, statistics: Statistics, needs: Needs
+        self,
+        grad_output: Tensor,
+        saved: Saved,
+        statistics: Statistics,
+        needs: Needs,
+        ticket: Ticket,
     ) -> LocalGradients:
         values, weight, bias = saved.values, saved.weight, saved.bias
         channels = _Channels(values, statistics, saved, self.options)
@@ -212,7 +218,12 @@ class ReferenceSteps:
         )
 
     def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Statistics, sums: Tensor | None
+        self,
+        gradient: Tensor,
+        saved: Saved,
+        statistics: Statistics,
+        sums: Tensor | None,
+        ticket: Ticket,
     ) -> Tensor:
         values = saved.values
         channels = _Channels(values, statistics, saved, self.options)

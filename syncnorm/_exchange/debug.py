@@ -13,6 +13,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from .._checks import LARGEST, check_number
+from .._torch.distributed import store_of
 from . import groups
 from .groups import Group
 
@@ -49,7 +50,7 @@ _meetings_held: "WeakKeyDictionary[Group, int]" = WeakKeyDictionary()
 class _Meeting:
     def __init__(self, group: Group, place: str) -> None:
         self.group, self.place = group, place
-        self.store = group.get_group_store()
+        self.store = store_of(group)
         self.number = _meetings_held.get(group, 0)
 
     def _key(self, member: int, number: int) -> str:

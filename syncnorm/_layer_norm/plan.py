@@ -41,7 +41,8 @@ class EagerPlan(Plan):
     def __init__(self, spec: Spec) -> None:
         on_cpu = spec.device.type == "cpu"
         super().__init__(
-            spec, ReferenceSteps(spec) if on_cpu else cuda_backend("layer_norm").CudaSteps(spec)
+            spec,
+            ReferenceSteps(spec) if on_cpu else cuda_backend("layer_norm.steps").CudaSteps(spec),
         )
         types, rows, width = spec.types, prod(spec.shape[:-1]), spec.shape[-1]
         whole = Form(spec.shape, spec.strides, types.input)

@@ -1,5 +1,6 @@
 """The private parts of torch.distributed. Each answers None where torch no longer has it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,15 +10,47 @@ from torch import Tensor
 _CHANGED = AttributeError, TypeError
 
 
-def nccl_backend(group: Any) -> Any:
-    """The group's own NCCL backend, unless it has another or something is wrapped around it."""
-    if type(group) is not dist.ProcessGroup:
-        return None
+def _cuda_backend(group: Any) -> Any:
     try:
-        backend = group._get_backend(torch.device("cuda"))
+        return group._get_backend(torch.device("cuda"))
     except (*_CHANGED, RuntimeError):
         return None
+
+
+def is_nccl(group: Any) -> bool:
+    """Whether the group's CUDA tensors go to NCCL, by whatever class."""
+    backend = _cuda_backend(group)
+    return "nccl" in (group if backend is None else backend).name().lower()
+
+
+def nccl_backend(group: Any) -> Any:
+    """The group's ProcessGroupNCCL, unless it has another or something is wrapped around it."""
+    backend = _cuda_backend(group) if type(group) is dist.ProcessGroup else None
     return backend if type(backend) is getattr(dist, "ProcessGroupNCCL", None) else None
+
+
+def communicator_getter(backend: Any) -> Callable[[], int] | None:
+    """It gives the communicator for the current device, or 0, and raises if that is aborted."""
+    try:
+        return backend._comm_ptr if type(backend._comm_ptr()) is int else None
+    except _CHANGED:
+        return None
+
+
+def timeout_of(group: Any) -> float:
+    """In seconds, as it stands now."""
+    backend = _cuda_backend(group)
+    backend = getattr(backend, "wrapped_pg", backend)
+    try:
+        return backend.options._timeout.total_seconds()
+    except (*_CHANGED, RuntimeError):
+        return dist.default_pg_timeout.total_seconds()
+
+
+def store_of(group: Any) -> Any:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)  # Before torch 2.9.
 
 
 def group_named(name: str) -> Any:

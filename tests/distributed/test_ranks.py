@@ -3,37 +3,41 @@
 import pytest
 import torchrun
 
-LAUNCHES = [
+ON_BOTH = [
     ("exactness", 2),
     ("exactness", 4),
     ("training", 2),
     ("compiled", 2),
+    ("fused", 2),
     ("debug_mode", 3),
     ("pytorch_suite", 2),
     ("docs", 2),
 ]
+ON_GPUS = [("graphs", 2), ("nccl", 2), ("nccl", 4), ("peer", 2), ("peer", 4)]
+THROUGH_PEER_MEMORY = [
+    ("exactness", 2), ("exactness", 4), ("training", 2), ("compiled", 2), ("graphs", 2),
+    ("graphs", 4),
+]  # fmt: skip
 
 
-def launch(module, ranks, *marks):
-    path = f"distributed/cases/{module}.py"
-    marks += (pytest.mark.xdist_group(f"{module}-{ranks}"),)  # Its cases share one launch.
-    return [
-        pytest.param(path, name, ranks, id=f"{module}-{ranks}-{name[5:]}", marks=marks)
-        for name in torchrun.cases(path)
-    ]
+def launches(listed, device, exchange="nccl", *marks):
+    for module, ranks in listed:
+        path, label = f"distributed/cases/{module}.py", f"{device}-{exchange}-{module}-{ranks}"
+        label = label.replace("cpu-nccl", "cpu")
+        own = [pytest.mark.xdist_group(label), *[pytest.mark.cuda] * (device == "cuda")]
+        for name in torchrun.cases(path):  # They share one launch.
+            call = path, name, device, ranks, exchange
+            yield pytest.param(call, id=f"{label}-{name[5:]}", marks=[*own, *marks])
 
 
-@pytest.mark.parametrize(("path", "name", "ranks"), [c for each in LAUNCHES for c in launch(*each)])
-def test_case(device, path, name, ranks):
-    torchrun.check_case(path, name, device, ranks)
-
-
-@pytest.mark.parametrize(("path", "name", "ranks"), launch("exactness", 16, pytest.mark.slow))
-def test_sixteen_gloo_ranks(path, name, ranks):
-    torchrun.check_case(path, name, "cpu", ranks)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(("path", "name", "ranks"), launch("graphs", 2))
-def test_cuda_graphs(path, name, ranks):
-    torchrun.check_case(path, name, "cuda", ranks)
+@pytest.mark.parametrize(
+    "call",
+    [
+        *launches(ON_BOTH, "cpu"),
+        *launches(ON_BOTH + ON_GPUS, "cuda"),
+        *launches(THROUGH_PEER_MEMORY, "cuda", "peer"),
+        *launches([("exactness", 16)], "cpu", "nccl", pytest.mark.slow),
+    ],
+)
+def test_case(call):
+    torchrun.check_case(*call)

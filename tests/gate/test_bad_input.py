@@ -146,7 +146,7 @@ print(syncnorm.SyncBatchNorm(3)(torch.randn(4, 3)).shape)
 if torch.cuda.is_available():
     syncnorm.SyncBatchNorm(3).cuda()(torch.randn(4, 3).cuda())
 else:
-    syncnorm._backend.cuda_backend("batch_norm")
+    syncnorm._backend.cuda_backend("batch_norm.steps")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "[4, 3]" in result.stdout
@@ -156,4 +156,4 @@ else:
 def test_rocm_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.2")
     with pytest.raises(RuntimeError, match="ROCm"):
-        _backend.cuda_backend.__wrapped__("batch_norm")
+        _backend.cuda_backend.__wrapped__("batch_norm.steps")

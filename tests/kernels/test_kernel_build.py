@@ -16,6 +16,7 @@ pytest.importorskip("cupy", reason="compiling the kernels needs CuPy: install sy
 from syncnorm._batch_norm.activations import ACTIVATIONS
 from syncnorm.cuda.batch_norm import programs as batch_norm_programs
 from syncnorm.cuda.batch_norm.tiling import Geometry
+from syncnorm.cuda.exchange import peer, tickets
 from syncnorm.cuda.layer_norm import programs as layer_norm_programs
 from syncnorm.cuda.runtime import arguments, compiler, scratch
 
@@ -75,6 +76,17 @@ def test_layer_norm_compiles(dtype, width):
     ]:
         code = build(program, assert_fields("Arguments", layer_norm_programs.RECORDS[program.name]))
         assert f"syncnorm_{program.name.replace('/', '_')}".encode() in code
+
+
+@pytest.mark.parametrize("module", [peer, tickets], ids=["peer", "tickets"])
+def test_exchange_kernel_compiles(module):
+    checks = [assert_fields("Arguments", module.Arguments)]
+    if module is peer:
+        checks.append(f"static_assert(sizeof(Inbox) == {peer.INBOX_BYTES});")
+        for name, _ in peer.Status._fields_:
+            offset = getattr(peer.Status, name).offset
+            checks.append(f"static_assert(__INTADDR__(&((Status*)0)->{name}) == {offset});")
+    assert b"syncnorm_" in build(module.PROGRAM, *checks, arch=75)
 
 
 def test_a_struct_that_does_not_fit_is_caught():

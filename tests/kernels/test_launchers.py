@@ -16,6 +16,7 @@ from syncnorm.cuda.layer_norm import steps as layer_norm_steps
 from syncnorm.cuda.runtime.arguments import layout
 
 GPU, STREAM, COUNTERS, PARTIALS = torch.device("cuda", 0), 77, 1000, 2000
+TICKET = 3000, 4000
 
 
 @pytest.fixture
@@ -55,6 +56,7 @@ def launches(monkeypatch):
 def assert_launched(launches, entry, unchecked=(), **expected):
     """A field that is not named must be 0."""
     name, fields = launches.pop(0)
+    expected |= {"slot": TICKET[0], "layer": TICKET[1]} if "geometry" in fields else {}
     assert name == entry and expected.keys() <= fields.keys()
     for field in fields.keys() - {"geometry", *unchecked}:
         value = expected.get(field)
@@ -72,11 +74,11 @@ def test_batch_norm(launches, activation, training):
     spec = batch_norm.Spec.of(inputs, options, True, False)._replace(device=GPU)
     steps, scratch = batch_norm_steps.CudaSteps(spec), {"counters": COUNTERS, "partials": PARTIALS}
 
-    sums = steps.local_stats(inputs) if training else None
+    sums = steps.local_stats(inputs, TICKET) if training else None
     if training:
         counted = {"input": input, "sums": sums, "num_batches_tracked": batches}
         assert_launched(launches, "local_stats_columns", **scratch, **counted)
-    output, statistics, bits = steps.affine(inputs, sums)
+    output, statistics, bits = steps.affine(inputs, sums, TICKET)
     assert (bits is not None) == (activation == "leaky_relu")
     layer = {"weight": weight, "bias": bias, "eps": 0.125, "negative_slope": 0.5}
     layer["statistics"] = sums if training else statistics.running
@@ -87,7 +89,7 @@ def test_batch_norm(launches, activation, training):
 
     saved = batch_norm.Saved(input, None, weight, bias, None if training else residual, bits)
     local = steps.backward_stats(
-        grad, saved, statistics, batch_norm.Needs(True, True, training, True)
+        grad, saved, statistics, batch_norm.Needs(True, True, training, True), TICKET
     )
     assert (local.bias is not None) == training
     assert_launched(
@@ -95,7 +97,7 @@ def test_batch_norm(launches, activation, training):
         residual=saved.residual, open_bits=bits, sums=local.sums, grad_weight=local.weight,
         grad_bias=local.bias, grad_residual=local.g,
     )  # fmt: skip
-    grad_input = steps.backward_data(local.g, saved, statistics, local.sums)
+    grad_input = steps.backward_data(local.g, saved, statistics, local.sums, TICKET)
     assert_launched(
         launches, "backward_data_columns", **layer, grad_output=local.g, saved=input,
         sums=local.sums, grad_input=grad_input,

@@ -43,7 +43,11 @@ def test_check_passes_under_torchrun(device):
     output = torchrun.run(device, 2, *CHECK)
     for rank in range(2):
         assert f"[rank {rank}] all checks passed" in output
-    assert "us for a layer of 256 channels" in output
+    for exchange in ("nccl", "torch", "peer") if device == "cuda" else ("torch",):
+        assert re.search(
+            rf"{exchange} +[\d.]+ us for a layer of 256 channels; \d{{4,}} sums", output
+        )
+    assert f"in use is {'nccl' if device == 'cuda' else 'torch'!r}" in output
 
 
 def test_check_gives_advice_when_a_rank_is_missing():
@@ -66,6 +70,17 @@ def test_check_notices_wrong_results(module, monkeypatch, capsys):
         runpy.run_module("syncnorm.check", run_name="__main__")
     dist.destroy_process_group()
     assert re.search("FAILED  (batch|layer) norm: .* is off by", capsys.readouterr().out)
+
+
+def test_check_notices_wrong_sums(monkeypatch, capsys):
+    from syncnorm._exchange.exchange import Exchange
+
+    monkeypatch.setattr(Exchange, "all_reduce_alone", lambda _, sums, direction: sums.float())
+    monkeypatch.setattr(sys, "argv", ["check", "--device", "cpu"])
+    with pytest.raises(SystemExit, match="1"):
+        runpy.run_module("syncnorm.check", run_name="__main__")
+    dist.destroy_process_group()
+    assert re.search("FAILED  exchange: .* sums are wrong", capsys.readouterr().out)
 
 
 OUT_OF_STEP = """

@@ -2,11 +2,10 @@
 
 import copy
 import pickle
-import re
 
 import pytest
 import torch
-from fusion import assert_same_results, fuse, fused_calls
+from fusion import assert_same_results, fuse, open_places
 from oracle import assert_close, random
 from torch import nn
 
@@ -22,68 +21,65 @@ def x(device):
     return random(4, 3, 64, 64, dtype=torch.float64, device=device)
 
 
-def supported_activations_after_norms(model, x):
-    """Counted from a real run: the ReLU, leaky ReLU and SiLU nodes behind a norm, or its sum."""
-    output = model(x)
-    todo, seen = [(output["out"] if isinstance(output, dict) else output).grad_fn], set()
-    while todo:
-        node = todo.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            todo += [before for before, _ in node.next_functions]
-
-    def is_behind_norm(node, through_add=True):
-        names = [(before, before.name()) for before, _ in node.next_functions if before]
-        return any(
-            "BatchNorm" in name or (through_add and "Add" in name and is_behind_norm(before, False))
-            for before, name in names
-        )
-
-    return sum(bool(re.match("Relu|LeakyRelu|Silu", n.name())) and is_behind_norm(n) for n in seen)
-
-
 def deeplab():
     return torchvision.models.segmentation.deeplabv3_resnet50(weights_backbone=None, num_classes=3)
 
 
-MODELS = {  # The maker, the places that exist, and the layers that are left, with the reason.
-    "torchvision resnet50": (torchvision.models.resnet50, 49, {}),
-    "torchvision mobilenet_v3": (torchvision.models.mobilenet_v3_large, 11, {}),
-    "torchvision deeplabv3": (deeplab, 56, {"backbone.bn1": "IntermediateLayerGetter"}),
-    "timm resnet50": (lambda: timm.create_model("resnet50"), 49, {"bn1": "is_scripting"}),
-    "timm efficientnet_b0": (lambda: timm.create_model("efficientnet_b0"), 33, {}),
+def hugging_face(name):
+    transformers = pytest.importorskip("transformers", reason="needs the stacks extra")
+    config = getattr(transformers, f"{name}Config")()
+    return getattr(transformers, f"{name}ForImageClassification")(config)
+
+
+MODELS = {  # The maker, and the activations that follow a norm or its sum.
+    "densenet121": (torchvision.models.densenet121, 121),
+    "mobilenet_v2": (torchvision.models.mobilenet_v2, 35),
+    "mobilenet_v3": (torchvision.models.mobilenet_v3_large, 31),
+    "regnet": (torchvision.models.regnet_y_400mf, 49),
+    "deeplabv3": (deeplab, 56),
+    "timm res2net50": (lambda: timm.create_model("res2net50_26w_4s"), 81),
+    "timm repvgg": (lambda: timm.create_model("repvgg_a0"), 22),
+    "timm efficientnet_b0": (lambda: timm.create_model("efficientnet_b0"), 33),
+    "hugging face resnet": (lambda: hugging_face("ResNet"), 49),
+    "hugging face mobilenet_v2": (lambda: hugging_face("MobileNetV2"), 35),
+    "hugging face mobilevit": (lambda: hugging_face("MobileViT"), 25),
 }
 
 
-def check_fusion(original, x, places, left):
-    assert supported_activations_after_norms(copy.deepcopy(original), x) == places
-    model, log = fuse(original)
-    for name, reason in left.items():
-        assert any(line.startswith(f"left {name}:") and reason in line for line in log), log
-    assert fused_calls(copy.deepcopy(model), x) == places - len(left)
-    assert_same_results(model, original, x, tolerance=1e-8)
+def check_fusion(original, x, places):
+    assert open_places(copy.deepcopy(original), x) == places
+    model = fuse(original)
+    assert_same_results(model, original, x, tolerance=1e-8, modes=[True])
+    assert open_places(model, x.clone().requires_grad_()) == 0
     return model
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_fused_model_gives_the_originals_outputs_and_gradients(name, x):
-    make, places, left = MODELS[name]
+def test_every_place_is_fused_and_the_results_are_the_originals(name, x):
+    make, places = MODELS[name]
     original = make().to(x)
     for layer in original.modules():
         if isinstance(layer, nn.BatchNorm2d):
             nn.init.normal_(layer.weight, 0.5), nn.init.normal_(layer.bias, 0, 0.2)
-    model = check_fusion(original, x, places, left)
-    assert isinstance(model, type(original))
-    assert fused_calls(pickle.loads(pickle.dumps(model)), x) == places - len(left)
-    reverted = syncnorm.revert_sync_batchnorm(model)
+    model = check_fusion(original, x, places)
+    reverted = syncnorm.revert_sync_batchnorm(pickle.loads(pickle.dumps(model)))
     assert [type(m) for m in reverted.modules()] == [type(m) for m in original.modules()]
 
 
 @pytest.mark.download
 def test_pretrained_resnet50():
     original = timm.create_model("resnet50.a1_in1k", pretrained=True).double()
-    x = random(4, 3, 96, 96, dtype=torch.float64)
-    check_fusion(original, x, *MODELS["timm resnet50"][1:])
+    check_fusion(original, random(4, 3, 96, 96, dtype=torch.float64), 49)
+
+
+@pytest.mark.parametrize(
+    "activation", ["relu6", "hard_swish", "gelu", "gelu_tanh", "mish", "swish"]
+)
+def test_timm_layer_uses_the_kernels_activation_without_a_capture(x, activation):
+    original = nn.Sequential(timm.layers.BatchNormAct2d(3, act_layer=activation)).to(x)
+    model = syncnorm.convert_sync_batchnorm(copy.deepcopy(original))
+    assert_same_results(model, original, 4 * x)
+    assert open_places(model, x) == 0 and syncnorm.fusion_report(model)["0"].startswith("fused")
 
 
 def test_timm_layer_that_torch_or_timm_has_synchronised(x):
@@ -96,7 +92,7 @@ def test_timm_layer_that_torch_or_timm_has_synchronised(x):
 
 def test_timm_ema_copy(x):
     original = timm.create_model("resnet10t").to(x)
-    model = fuse(original)[0]
+    model = fuse(original)
     results = []
     for each in (model, original):
         ema = timm.utils.ModelEmaV3(each, decay=0.5)
@@ -115,8 +111,7 @@ def test_hugging_face_resnet(x, tmp_path):
 
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1])
     original = Logits(config).to(x)
-    model = fuse(original)[0]
-    assert fused_calls(copy.deepcopy(model), x) == 7  # Each add is in another block than its norm.
+    model = fuse(original)
     assert_same_results(model, original, x)
     model.save_pretrained(tmp_path)
     loaded = transformers.ResNetForImageClassification.from_pretrained(tmp_path).to(x)

@@ -71,7 +71,7 @@ class Logits(nn.Module):
         return self.model(x).logits
 
 
-def case_mask_rcnn_on_images_of_different_sizes(job):
+def mask_rcnn(job, **sizes):
     need("torchvision")
     from torchvision.models.detection import MaskRCNN
     from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
@@ -81,17 +81,37 @@ def case_mask_rcnn_on_images_of_different_sizes(job):
         trainable_layers=5,
     )  # fmt: skip
     few = {"rpn_post_nms_top_n_train": 16, "box_batch_size_per_image": 8}
-    net = MaskRCNN(backbone, 2, min_size=64, max_size=160, **few).to(job.device)
-    model = DistributedDataParallel(syncnorm.fuse_activations(net), broadcast_buffers=False)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.002)
-    size = [(64, 160), (96, 64)][job.rank]
-    image = random(3, *size, device=job.device, seed=job.rank, mean=job.rank)
-    target = {
+    return MaskRCNN(backbone, 2, **sizes, **few).to(job.device)
+
+
+def one_object(job, size):
+    return {
         "boxes": torch.tensor([[8.0, 8, 40, 40]], device=job.device),
         "labels": torch.ones(1, dtype=torch.int64, device=job.device),
         "masks": torch.ones(1, *size, dtype=torch.uint8, device=job.device),
     }
-    first, inputs, losses = backbone.body.bn1, [], []
+
+
+def case_fused_mask_rcnn_stops_capturing_though_each_image_has_a_new_size(job):
+    net = syncnorm.fuse_activations(mask_rcnn(job, min_size=128, max_size=999))
+    model, graphs = DistributedDataParallel(net, broadcast_buffers=False), []
+    for step in range(6):
+        size = (128, 160 + 32 * step + 64 * job.rank)[:: 1 if step % 2 else -1]
+        losses = model([random(3, *size, device=job.device)], [one_object(job, size)])
+        sum(losses.values()).backward()
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    assert graphs[2] == graphs[-1], graphs
+    assert sum("relu" in line for line in syncnorm.fusion_report(net).values()) == 17
+
+
+def case_mask_rcnn_on_images_of_different_sizes(job):
+    net = mask_rcnn(job, min_size=64, max_size=160)
+    model = DistributedDataParallel(syncnorm.fuse_activations(net), broadcast_buffers=False)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.002)
+    size = [(64, 160), (96, 64)][job.rank]
+    image = random(3, *size, device=job.device, seed=job.rank, mean=job.rank)
+    target = one_object(job, size)
+    first, inputs, losses = net.backbone.body.bn1, [], []
     first.register_forward_pre_hook(lambda _, args: inputs.append(args[0].detach().cpu()))
     for _ in range(4):
         optimizer.zero_grad()

@@ -1,8 +1,13 @@
 """A short run through every kernel form, for compute-sanitizer (launch/sanitize.sh)."""
 
+import os
+
 import torch
+import torch.distributed as dist
+from peer_ranks import LAST_EPOCH, set_epoch
 
 import syncnorm
+from syncnorm._exchange.link import link_of
 from syncnorm.functional import dropout_residual_layer_norm
 
 BATCH_NORM_SHAPES = [
@@ -35,6 +40,19 @@ def finish(outputs, leaves):
     assert all(result.cpu().isfinite().all() for result in results)
 
 
+def exchanges():
+    """The watchdog's tickets, and the peer kernel with one rank, across the wrap of its epoch."""
+    os.environ["SYNCNORM_EXCHANGE"] = "peer"
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    set_epoch(link_of(dist.group.WORLD, 0)._peer._port, LAST_EPOCH - 4)
+    for channels in (3, 600, 2500):
+        layer = syncnorm.SyncBatchNorm(channels, process_group=dist.group.WORLD).cuda()
+        x = tensor((9, channels), torch.float32)
+        finish([layer(x)], [x])
+        finish([layer(x.detach())], [layer.weight])
+    dist.destroy_process_group()
+
+
 def main():
     for dtype, offset in [(torch.bfloat16, 0), (torch.float32, 0), (torch.bfloat16, 1)]:
         for shape in BATCH_NORM_SHAPES:
@@ -54,6 +72,7 @@ def main():
                 )
                 finish(outputs[:2], leaves)
             finish([dropout_residual_layer_norm(leaves[0])], leaves[:1])
+    exchanges()
     print("every form has run")
 
 

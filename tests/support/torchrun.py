@@ -103,14 +103,13 @@ def cases(path):
 
 
 @functools.cache
-def _launch(path, device, ranks):
+def _launch(path, device, ranks, exchange):
     """Each case's reports by rank. After a case that ends the job, the rest get a new one."""
     remaining, results = cases(path), {}
     while remaining:
         with tempfile.TemporaryDirectory() as folder:
-            with start(
-                device, ranks, SUPPORT / "worker.py", TESTS / path, folder, *remaining
-            ) as job:
+            arguments = SUPPORT / "worker.py", TESTS / path, folder, *remaining
+            with start(device, ranks, *arguments, SYNCNORM_EXCHANGE=exchange) as job:
                 status = job.wait(500)
                 ending = f"no result: torchrun ended with status {status}\n{job.output[-3000:]}"
             while remaining:
@@ -128,8 +127,8 @@ def _launch(path, device, ranks):
     return results
 
 
-def check_case(path, name, device, ranks):
-    reports = _launch(path, device, ranks)[name]
+def check_case(path, name, device, ranks, exchange="nccl"):
+    reports = _launch(path, device, ranks, exchange)[name]
     if all(report.startswith("skip: ") for report in reports):
         pytest.skip(reports[0].removeprefix("skip: "))
     failures = [f"--- {name}, rank {rank}:\n{r}" for rank, r in enumerate(reports) if r != "ok"]

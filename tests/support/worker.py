@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from job import join
 
+from syncnorm._exchange.link import link_of
+
 
 def run_case(case, job):
     torch.manual_seed(0)
@@ -51,6 +53,8 @@ def main(path, folder, *names):
             except dist.DistError:
                 os._exit(1)
             Path(folder, f"{name}.done").touch()
+        if os.environ["SYNCNORM_EXCHANGE"] == "peer":
+            assert link_of(dist.group.WORLD, device.index).exchange == "peer"
 
 
 if __name__ == "__main__":

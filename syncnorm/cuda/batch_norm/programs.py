@@ -6,6 +6,7 @@ import torch
 
 from ..._batch_norm.call import Spec
 from ..._checks import accumulator
+from ..exchange.tickets import TicketField
 from ..runtime.arguments import Double, Int64, Pointer, layout
 from ..runtime.compiler import Program
 from . import tiling
@@ -18,6 +19,8 @@ LayerDouble = Annotated[Double, "layer"]
 
 class LocalStats(NamedTuple):
     geometry: PackedGeometry
+    slot: TicketField
+    layer: TicketField
     counters: ScratchPointer
     partials: ScratchPointer
     input: Pointer
@@ -27,6 +30,8 @@ class LocalStats(NamedTuple):
 
 class Affine(NamedTuple):
     geometry: PackedGeometry
+    slot: TicketField
+    layer: TicketField
     statistics: LayerPointer
     weight: LayerPointer
     bias: LayerPointer
@@ -46,6 +51,8 @@ class Affine(NamedTuple):
 
 class BackwardStats(NamedTuple):
     geometry: PackedGeometry
+    slot: TicketField
+    layer: TicketField
     counters: ScratchPointer
     partials: ScratchPointer
     statistics: LayerPointer
@@ -65,6 +72,8 @@ class BackwardStats(NamedTuple):
 
 class BackwardData(NamedTuple):
     geometry: PackedGeometry
+    slot: TicketField
+    layer: TicketField
     statistics: LayerPointer
     weight: LayerPointer
     bias: LayerPointer

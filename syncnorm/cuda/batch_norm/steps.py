@@ -10,6 +10,7 @@ from torch import Tensor, float64
 
 from ..._batch_norm import layout
 from ..._batch_norm.call import Inputs, LocalGradients, Needs, Saved, Spec, Statistics
+from ..._exchange.exchange import Ticket
 from ..._torch import cuda
 from ..runtime import arguments
 from ..runtime.arguments import address
@@ -58,22 +59,26 @@ class CudaSteps:
         self.has_spare_bits = sizes[2] != 1
         self.kernels = _kernels(Variant.of(spec), chosen.walk, self.device)
 
-    def local_stats(self, inputs: Inputs) -> Tensor:
+    def local_stats(self, inputs: Inputs, ticket: Ticket) -> Tensor:
         stream, sums = launch_stream(self.device), cuda.empty(*self.like_sums)
         counters, partials, _held = scratch(self.device, stream, self.partial_bytes)
         record = programs.LocalStats(
             geometry=self.geometry,
+            slot=ticket[0],
+            layer=ticket[1],
             counters=counters,
             partials=partials,
             input=inputs.input.data_ptr(),
             sums=sums.data_ptr(),
             num_batches_tracked=address(inputs.num_batches_tracked),
         )
+        if ticket[0]:  # The time that it takes to compile must not count as a stall.
+            self.kernels["affine"]
         self.kernels["local_stats"].launch(self.grid, stream, record)
         return sums
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None
+        self, inputs: Inputs, sums: Tensor | None, ticket: Ticket
     ) -> tuple[Tensor, Statistics, Tensor | None]:
         spec, options = self.spec, self.options
         output = inputs.input if self.overwrites else cuda.empty(*self.like_input)
@@ -90,6 +95,8 @@ class CudaSteps:
         is_cumulative = options.momentum is None
         record = programs.Affine(
             geometry=self.geometry,
+            slot=ticket[0],
+            layer=ticket[1],
             statistics=address(running if sums is None else sums),
             weight=address(inputs.weight),
             bias=address(inputs.bias),
@@ -110,7 +117,12 @@ class CudaSteps:
         return output, Statistics(sums, running), open_bits
 
     def backward_stats(
-        self, grad_output: Tensor, saved: Saved, statistics: Statistics, needs: Needs
+        self,
+        grad_output: Tensor,
+        saved: Saved,
+        statistics: Statistics,
+        needs: Needs,
+        ticket: Ticket,
     ) -> LocalGradients:
         options, weight, bias = self.options, saved.weight, saved.bias
         stream, sums = launch_stream(self.device), cuda.empty(*self.like_sums)
@@ -123,6 +135,8 @@ class CudaSteps:
         counters, partials, _held = scratch(self.device, stream, self.partial_bytes)
         record = programs.BackwardStats(
             geometry=self.geometry,
+            slot=ticket[0],
+            layer=ticket[1],
             counters=counters,
             partials=partials,
             statistics=address(statistics.sums if options.training else statistics.running),
@@ -139,17 +153,26 @@ class CudaSteps:
             grad_bias=address(grad_bias),
             grad_residual=address(g),
         )
+        if ticket[0] and needs.input:
+            self.kernels["backward_data"]
         self.kernels["backward_stats"].launch(self.grid, stream, record)
         if options.inplace:
             alarm().poll()
         return LocalGradients(sums, grad_weight, grad_bias, g)
 
     def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Statistics, sums: Tensor | None
+        self,
+        gradient: Tensor,
+        saved: Saved,
+        statistics: Statistics,
+        sums: Tensor | None,
+        ticket: Ticket,
     ) -> Tensor:
         options, grad_input = self.options, cuda.empty(*self.like_input)
         record = programs.BackwardData(
             geometry=self.geometry,
+            slot=ticket[0],
+            layer=ticket[1],
             statistics=address(statistics.sums if options.training else statistics.running),
             weight=address(saved.weight),
             bias=address(saved.bias),

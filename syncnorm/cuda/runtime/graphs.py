@@ -1,11 +1,17 @@
-"""Ties memory of ours to the life of a CUDA graph, by calls that CuPy does not have."""
+"""Memory of ours beside CUDA graphs, by calls that CuPy does not have."""
 
 import ctypes
 import functools
+import threading
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
-_SEMAPHORE_BYTES = 64
+import torch
+
+from ._cupy import runtime
+
+_SEMAPHORE_BYTES, _PINNED_BYTES = 64, 1 << 16
+_RELAXED_CAPTURE, _PORTABLE_AND_MAPPED = 2, 3
 _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
 
 _libc: Any = ctypes.CDLL(None)
@@ -50,3 +56,29 @@ class Lease:
         post = ctypes.cast(_libc.sem_post, c_void_p)
         _call("cuUserObjectCreate", byref(held), self._semaphore, post, one, _NO_DESTRUCTOR_SYNC)
         _call("cuGraphRetainUserObject", graph, held, one, _MOVE_REFERENCE)
+
+
+_pinned = [0, 0]  # The start and end of what is left of the last block.
+_pinned_lock = threading.Lock()
+
+
+def pinned_zeros(size: int) -> int:
+    """The address of a little host memory that kernels can use, also if a capture is under way.
+
+    It is never freed, as a graph may write to it at any time.
+    """
+    size = -(-size // 64) * 64
+    with _pinned_lock:
+        if _pinned[0] + size > _pinned[1]:
+            runtime.setDevice(torch.cuda.current_device())  # The thread may have no context.
+            mode, block = c_int(_RELAXED_CAPTURE), c_void_p()
+            _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            try:
+                _call("cuMemHostAlloc", byref(block), c_uint64(_PINNED_BYTES), _PORTABLE_AND_MAPPED)
+            finally:
+                _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            assert block.value is not None
+            ctypes.memset(block, 0, _PINNED_BYTES)
+            _pinned[:] = block.value, block.value + _PINNED_BYTES
+        _pinned[0] += size
+        return _pinned[0] - size

@@ -44,7 +44,7 @@ def case_whole_ddp_step(job):
 
 def case_empty_rank_inside_a_graph(job):
     layer, graph = make_layer(6, job.device), torch.cuda.CUDAGraph()
-    parts = [random(n, 6, 30, 30, device=job.device) for n in (8, 0)]
+    parts = [random(n, 6, 30, 30, device=job.device) for n in (8, 0, 3, 1)[: job.ranks]]
     exact, grads = expect(layer, parts)
     make_layer(6, job.device)(parts[job.rank].clone().requires_grad_()).sum().backward()
     x = parts[job.rank].clone().requires_grad_()

@@ -1,0 +1,85 @@
+"""`ncclAllReduce` on the group's own communicator and the current stream.
+
+Through torch, each call also makes a work object, events and a flight record.
+"""
+
+import ctypes
+import functools
+import os
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._torch import cuda
+from .._torch.distributed import communicator_getter, nccl_backend
+from .groups import Group
+
+_FLOAT64, _SUM, _IN_PROGRESS = 8, 0, 7
+# torch does these around each call, so a job that asks for them must go through torch.
+_TORCH_FEATURES = "TORCH_NCCL_BLOCKING_WAIT", "TORCH_NCCL_NAN_CHECK"
+
+
+class UnavailableError(Exception):
+    """Why an exchange cannot be used."""
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true")
+
+
+@functools.cache
+def _library() -> Any:
+    """A lookup in torch's own library finds the very NCCL that it is linked to. Calls release the
+    GIL, or one that waits for room in the stream would keep the watchdog out."""
+    path = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so")
+    try:
+        library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+        all_reduce = library.ncclAllReduce
+    except (OSError, AttributeError) as error:
+        raise UnavailableError("this build of torch does not share its NCCL") from error
+    preloaded = getattr(ctypes.CDLL(None), "ncclAllReduce", all_reduce)
+    if ctypes.cast(preloaded, c_void_p).value != ctypes.cast(all_reduce, c_void_p).value:
+        raise UnavailableError("two copies of NCCL are loaded")
+    all_reduce.argtypes = c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p
+    library.ncclGetErrorString.restype = c_char_p
+    return library
+
+
+class Direct:
+    def __init__(self, group: Group) -> None:
+        backend = nccl_backend(group)
+        if backend is None:
+            raise UnavailableError("the group's backend is not a plain ProcessGroupNCCL")
+        communicator = communicator_getter(backend)
+        if communicator is None:
+            raise UnavailableError("this torch gives no access to the group's communicator")
+        if variable := next(filter(is_set, _TORCH_FEATURES), None):
+            raise UnavailableError(f"{variable} is set")
+        # It is asked at each call, since it raises once the group is aborted or destroyed.
+        self.communicator = communicator
+        self._all_reduce = _library().ncclAllReduce
+
+    def all_reduce(self, sums: Tensor) -> bool:
+        """False if this device has no communicator yet: torch's first call makes it."""
+        communicator = self.communicator()
+        if not communicator:
+            return False
+        at, stream = sums.data_ptr(), cuda.current_stream(sums.get_device())
+        result = self._all_reduce(at, at, sums.numel(), _FLOAT64, _SUM, communicator, stream)
+        if result:
+            self._finish(result)
+        return True
+
+    def _finish(self, result: int) -> None:
+        """A communicator that does not block enqueues the call later. The next kernel must wait."""
+        state = c_int(result)
+        while state.value == _IN_PROGRESS:
+            os.sched_yield()
+            failure = _library().ncclCommGetAsyncError(c_void_p(self.communicator()), byref(state))
+            state.value = failure or state.value
+        if state.value:
+            reason = _library().ncclGetErrorString(state).decode()
+            raise dist.DistBackendError(f"syncnorm's ncclAllReduce failed: {reason}")

@@ -1,0 +1,69 @@
+"""Verifies and times one exchange on the user's own machines, for `python -m syncnorm.check`."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .exchange import FORWARD, Exchange
+from .groups import Group
+from .link import Link
+from .nccl import UnavailableError
+
+CHANNELS = 256
+_WIDTHS = 3, 129, 513, 4097, 9001
+_CALLS, _MOST_SECONDS = 1000, 2.0  # Verification ends with the first of the two.
+_BATCH = 20
+
+
+def run(group: Group, device: torch.device, name: str) -> tuple[float, int]:
+    """The seconds that a call takes on the slowest rank, and the number of sums verified."""
+    exchange = Exchange(group, None, torch.empty(0, device=device), None)
+    if device.type == "cuda":
+        exchange.link = link = Link(group, device.index, name)
+        if _largest(group, device, link.exchange != name):
+            raise UnavailableError(link.obstacle or "another rank cannot use it")
+    verified = _verify(
+        group, device, functools.partial(exchange.all_reduce_alone, direction=FORWARD)
+    )
+    sums, times = torch.zeros(2 * CHANNELS + 1, dtype=torch.float64, device=device), []
+    for _ in range(3):
+        start = time.perf_counter()
+        for _ in range(_BATCH):
+            exchange.all_reduce(sums, FORWARD)
+        sums[0].item()
+        times.append((time.perf_counter() - start) / _BATCH)
+    return _largest(group, device, min(times)), verified
+
+
+def best(times: Mapping[str, float]) -> str:
+    """The default, unless another is clearly quicker."""
+    return min(times, key=lambda name: times[name] * (0.9 if name == "nccl" else 1))
+
+
+def _largest(group: Group, device: torch.device, value: float) -> float:
+    values = torch.tensor([value], dtype=torch.float64, device=device)
+    dist.all_reduce(values, dist.ReduceOp.MAX, group)
+    return float(values)
+
+
+def _verify(group: Group, device: torch.device, all_reduce: Callable[[Tensor], Tensor]) -> int:
+    """With sums that are exact in float64, and that differ in each call, lane and half."""
+    rank, ranks, start = group.rank(), group.size(), time.perf_counter()
+    lanes = torch.arange(max(_WIDTHS), dtype=torch.float64, device=device) * (1 + 2**-20)
+    wrong, calls, sums = torch.zeros((), dtype=torch.int64, device=device), 0, 0
+    load, matrix = torch.Stream(device), lanes.new_ones(2048, 2048, dtype=torch.float16)
+    while calls < _CALLS and _largest(group, device, time.perf_counter() - start) < _MOST_SECONDS:
+        for _ in range(_BATCH):
+            if device.type == "cuda" and (calls + rank) % 3 == 0:  # Each rank at other times.
+                with load:
+                    torch.mm(matrix, matrix)
+            values = lanes[: _WIDTHS[calls % len(_WIDTHS)]] + calls
+            wrong += (all_reduce(values * (rank + 1)) != values * (ranks * (ranks + 1) // 2)).sum()
+            calls, sums = calls + 1, sums + len(values)
+    if _largest(group, device, int(wrong)):
+        raise ArithmeticError(f"{int(wrong)} of this rank's {sums} sums are wrong")
+    return sums

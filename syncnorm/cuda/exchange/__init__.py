@@ -1,0 +1,1 @@
+"""The kernels and the host memory of the exchange."""

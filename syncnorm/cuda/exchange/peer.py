@@ -1,0 +1,132 @@
+"""One rank's end of the exchange through peer memory: its inbox, and the kernel's launches."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from ctypes import c_uint32, c_uint64
+from typing import Annotated, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime import graphs
+from ..runtime._cupy import runtime
+from ..runtime.arguments import Int32, Pointer
+from ..runtime.compiler import Program
+from ..runtime.launch import Kernel, launch_stream
+
+MOST_RANKS = 8
+# Few blocks may wait: on all multiprocessors they would deadlock with the kernels of DDP's NCCL.
+_BLOCKS, _BLOCK_VALUES = 8, 544
+CAPACITY = _BLOCKS * _BLOCK_VALUES  # 2048 channels fit. A wider buffer takes several launches.
+INBOX_BYTES = 128 + 2 * MOST_RANKS * (CAPACITY + 8) * 16
+PROGRAM = Program.of(
+    "exchange/peer", {"MOST_RANKS": MOST_RANKS, "BLOCKS": _BLOCKS, "BLOCK_VALUES": _BLOCK_VALUES}
+)
+
+
+class Arguments(NamedTuple):
+    inboxes: Annotated[bytes, f"{8 * MOST_RANKS}s"]
+    status: Pointer
+    values: Pointer
+    call: Pointer
+    layer: Pointer
+    length: Int32
+    rank: Int32
+    ranks: Int32
+    padding: Int32 = 0
+
+
+class Status(ctypes.Structure):
+    """See kernels/exchange/peer.cu."""
+
+    _fields_ = [
+        *((name, c_uint64) for name in ("limit", "layer", "mine", "theirs")),
+        *((name, c_uint32) for name in ("missing", "rank", "fault", "is_heard")),
+    ]
+
+
+class Port:
+    def __init__(self, device: int, rank: int) -> None:
+        self.device, self.rank = device, rank
+        self._kernel = Kernel(PROGRAM, "peer", Arguments, _BLOCK_VALUES + 32, device)
+        self._status_at = graphs.pinned_zeros(ctypes.sizeof(Status))
+        self.status = Status.from_address(self._status_at)
+        # Not from torch's allocator, whose expandable segments cannot be shared.
+        self.inbox = runtime.malloc(INBOX_BYTES)
+        self._opened: list[int] = []
+        self._leases: dict[int, graphs.Lease] = {}  # By capture.
+        self._stream = launch_stream(device)
+        runtime.memsetAsync(self.inbox, 0, INBOX_BYTES, self._stream)
+        runtime.streamSynchronize(self._stream)
+
+    def handle(self) -> bytes:
+        return runtime.ipcGetMemHandle(self.inbox)
+
+    def open(self, handles: Sequence[bytes]) -> None:
+        """Maps the inboxes of the ranks in other processes."""
+        for rank, handle in enumerate(handles):
+            if rank != self.rank:
+                self._opened.append(runtime.ipcOpenMemHandle(handle))
+        self.connect([*self._opened[: self.rank], self.inbox, *self._opened[self.rank :]])
+
+    def connect(self, inboxes: Sequence[int]) -> None:
+        self._ranks = len(inboxes)
+        self._inboxes = struct.pack(f"{len(inboxes)}P", *inboxes)
+
+    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> None:
+        stream, start, total = launch_stream(self.device), sums.data_ptr(), sums.numel()
+        is_capturing = bool(stream) and torch.cuda.is_current_stream_capturing()
+        if stream != self._stream:
+            self._follow(stream, is_capturing)
+        if is_capturing:
+            self._lend(stream)
+        for first in range(0, total, CAPACITY):
+            count = min(CAPACITY, total - first)
+            record = Arguments(
+                inboxes=self._inboxes,
+                status=self._status_at,
+                values=start + 8 * first,
+                call=total << 8 | direction,
+                layer=layer,
+                length=count,
+                rank=self.rank,
+                ranks=self._ranks,
+            )
+            self._kernel.launch((-(-count // _BLOCK_VALUES), 1), stream, record)
+
+    def _follow(self, stream: int, is_capturing: bool) -> None:
+        """Only one exchange may be in flight. The kernel catches what this cannot order, such as
+        the replay of a graph beside other exchanges."""
+        before, self._stream = self._stream, stream
+        if is_capturing == bool(before and runtime.streamIsCapturing(before)):
+            event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            runtime.eventRecord(event, before)
+            runtime.streamWaitEvent(stream, event)
+            runtime.eventDestroy(event)
+
+    def _lend(self, stream: int) -> None:
+        capture, graph = graphs.capture_of(stream)
+        if capture not in self._leases:
+            self._forget_dead_graphs()
+            lease = self._leases[capture] = graphs.Lease()
+            lease.take()
+            lease.give_to(graph)
+
+    def _forget_dead_graphs(self) -> None:
+        self._leases = {key: lease for key, lease in self._leases.items() if not lease.take()}
+
+    def close(self) -> bool:
+        """Unmaps the others' inboxes, unless a graph may still use them. Says whether it has."""
+        self._forget_dead_graphs()
+        with torch.cuda.device(self.device):
+            if self._leases or torch.cuda.is_current_stream_capturing():
+                return False
+            torch.cuda.synchronize()
+            while self._opened:
+                runtime.ipcCloseMemHandle(self._opened.pop())
+        return True
+
+    def free(self) -> None:
+        """For when every rank has closed."""
+        runtime.free(self.inbox)

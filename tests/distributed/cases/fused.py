@@ -1,0 +1,83 @@
+"""Ranks that are fused meet ranks that are not."""
+
+import copy
+
+import pytest
+import torch
+from oracle import assert_close
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from whole_batch import assert_same_state, batches, loss_of, reference_backward, train_beside
+
+import syncnorm
+
+
+def conv_norm():
+    return nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), nn.BatchNorm2d(3))
+
+
+class Block(nn.Module):
+    """Its norms have one width, so collectives in another order would mix them silently."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.downsample, self.last = (conv_norm() for _ in range(4))
+        self.relu, self.shortcut = nn.ReLU(True), nn.Conv2d(3, 3, 1)
+
+    def forward(self, x):
+        out = self.second(self.relu(self.first(x)))
+        out += self.downsample(x)
+        out = self.relu(out)
+        return self.relu(self.last(out) + self.shortcut(x))
+
+
+def nets(job):
+    torch.manual_seed(1)
+    reference = nn.Sequential(Block(), Block()).to(job.device, torch.float64)
+    return syncnorm.convert_sync_batchnorm(copy.deepcopy(reference)), reference
+
+
+def count_fused(net):
+    return sum(line.startswith("fused") for line in syncnorm.fusion_report(net).values())
+
+
+def case_one_rank_is_fused_and_ddp_has_a_bucket_for_each_parameter(job):
+    net, reference = nets(job)
+    if job.rank == 0:
+        syncnorm.fuse_activations(net)
+    train_beside(job, DistributedDataParallel(net, bucket_cap_mb=1e-6), reference)
+    assert_same_state(net, reference)
+    assert count_fused(net) == (4 if job.rank == 0 else 0)
+
+
+def case_hook_on_one_ranks_relu(job):
+    net, reference = nets(job)
+    model, seen = DistributedDataParallel(syncnorm.fuse_activations(net)), {}
+    train_beside(job, model, reference, steps=1)
+    if job.rank == 0:
+        net[0].relu.register_forward_hook(lambda _, args, output: seen.update(last=args[0].shape))
+    train_beside(job, model, reference, steps=2)
+    assert_same_state(net, reference)
+    assert bool(seen) == (job.rank == 0)
+
+
+def case_blocks_that_fsdp2_shards_are_fused(job):
+    (net, reference), parts = nets(job), batches(job, 0)
+    for part in (*syncnorm.fuse_activations(net), net):
+        fully_shard(part, mesh=init_device_mesh(job.device.type, (job.ranks,)))
+    loss_of(net(parts[job.rank])).backward()
+    reference_backward(reference, parts)
+    for ours, exact in zip(net.parameters(), reference.parameters(), strict=True):
+        assert_close(ours.grad.full_tensor(), exact.grad, tolerance=1e-9)
+    assert count_fused(net) == 4
+
+
+def case_debug_mode_names_the_layers_of_a_fused_model(job):
+    net, x = syncnorm.fuse_activations(nets(job)[0]), batches(job, 0)[job.rank]
+    with syncnorm.debug(net, timeout=100):
+        net(x).sum().backward()
+        assert count_fused(net) == 4
+        with pytest.raises(syncnorm.RankMismatchError, match=r"rank 1: at layer '1\.first\.1'"):
+            net[job.rank](x)

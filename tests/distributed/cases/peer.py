@@ -1,0 +1,122 @@
+"""The exchange through peer memory: its set-up, faults and release."""
+
+import gc
+import os
+import warnings
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from batch_norm_case import check, compare, expect, make_layer
+from oracle import random
+from torch import nn
+
+import syncnorm
+from syncnorm._exchange.link import link_of
+
+os.environ["SYNCNORM_EXCHANGE"] = "peer"
+
+
+def parts(job, channels, sizes=(3, 0, 5, 2)):
+    return [random(n, channels, 4, device=job.device, seed=n, mean=n) for n in sizes[: job.ranks]]
+
+
+def exchange_of(job, group):
+    return link_of(group, job.device.index).exchange
+
+
+def case_any_width_and_the_same_bits_on_every_rank(job):
+    for channels in (1, 271, 272, 2048, 5000, 2):
+        layer = make_layer(channels, job.device, torch.float64)
+        check(layer, [x.double() for x in parts(job, channels, (3, 2, 0, 7))], job.rank)
+        everyones = [torch.empty_like(layer.running_var) for _ in range(job.ranks)]
+        dist.all_gather(everyones, layer.running_var)
+        assert all(torch.equal(layer.running_var, other) for other in everyones)
+    assert exchange_of(job, dist.group.WORLD) == "peer"
+
+
+def case_subgroups_beside_the_whole_job(job):
+    group, _ = dist.new_subgroups(2)
+    pair = parts(job, 6)[job.rank // 2 * 2 :][:2]
+    check(make_layer(6, job.device, process_group=group), pair, job.rank % 2)
+    check(make_layer(6, job.device), parts(job, 6), job.rank)
+    assert exchange_of(job, group) == "peer"
+
+
+def case_two_streams_take_turns(job):
+    layers, inputs = [make_layer(6, job.device) for _ in range(2)], parts(job, 6, (3, 4, 5, 2))
+    exact, grads = expect(layers[0], inputs)
+    mine, outputs = [inputs[job.rank].clone().requires_grad_() for _ in layers], []
+    torch.cuda.synchronize()
+    for index, (layer, x) in enumerate(zip(layers, mine, strict=True)):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8 if index == job.rank % 2 else 1)
+            outputs.append(layer(x))
+    torch.autograd.backward(outputs, [grads[job.rank]] * 2)
+    torch.cuda.synchronize()
+    for layer, x, output in zip(layers, mine, outputs, strict=True):
+        compare(layer, exact, job.rank, x, output)
+
+
+def case_one_rank_that_cannot_takes_all_to_nccl(job):
+    from syncnorm.cuda.exchange.peer import Port
+
+    obstacles = {
+        "SYNCNORM_EXCHANGE is 'nccl'": mock.patch.dict(os.environ, SYNCNORM_EXCHANGE="nccl"),
+        "more than one machine": mock.patch("socket.gethostname", lambda: "elsewhere"),
+        "no access": mock.patch.object(Port, "open", side_effect=RuntimeError("no access")),
+        "a trial exchange": mock.patch.object(Port, "all_reduce"),
+    }
+    for reason, obstacle in obstacles.items():
+        group = dist.new_group()
+        layer = make_layer(6, job.device, process_group=group)
+        with (
+            warnings.catch_warnings(record=True) as said,
+            mock.patch("syncnorm._exchange.peer._TRIAL_SECONDS", 2),
+            obstacle if job.rank == 1 else nullcontext(),
+        ):
+            warnings.simplefilter("always")
+            for _ in range(2):
+                check(layer, parts(job, 6), job.rank)
+        assert exchange_of(job, group) == "nccl"
+        has_asked = job.rank != 1 or "SYNCNORM" not in reason
+        assert sum(reason in str(each.message) for each in said) == has_asked, reason
+
+
+def case_ranks_at_calls_of_other_widths_or_directions(job):
+    for fault in ("width", "direction"):
+        group = dist.new_group()
+        model = nn.ModuleDict({"wide": nn.BatchNorm1d(900), "narrow": nn.BatchNorm1d(6)})
+        model = syncnorm.convert_sync_batchnorm(model.to(job.device), group)
+        wide, narrow = (random(3, channels, device=job.device) for channels in (900, 6))
+        model.wide(wide).sum().backward()
+        output, before = model.narrow(narrow), model.narrow.running_mean.clone()
+        seen = []
+        with pytest.raises(
+            syncnorm.RankMismatchError, match=r"at layer '\w+'.* another collective"
+        ):
+            if job.rank != 1:
+                seen.append(model.narrow(narrow).sum().item())
+            elif fault == "width":
+                seen.append(model.wide(wide).sum().item())
+            else:
+                seen.append(torch.autograd.grad(output.sum(), model.narrow.bias)[0].sum().item())
+        assert not seen and torch.equal(model.narrow.running_mean, before)
+        with pytest.raises(syncnorm.RankMismatchError):
+            model.narrow(narrow)
+
+
+def case_memory_goes_with_the_group(job):
+    from syncnorm.cuda.exchange.peer import Port
+
+    group, free, freed = dist.new_group(), Port.free, []
+    check(make_layer(6, job.device, process_group=group), parts(job, 6), job.rank)
+    inbox = link_of(group, job.device.index)._peer._port.inbox
+    dist.all_reduce(torch.zeros(1, device=job.device))
+    with mock.patch.object(Port, "free", lambda port: (freed.append(port.inbox), free(port))):
+        dist.destroy_process_group(group)
+        del group
+        gc.collect()
+    assert inbox in freed
