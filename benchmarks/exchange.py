@@ -15,8 +15,8 @@ import harness
 import torch
 import torch.distributed as dist
 
-from syncnorm._exchange.exchange import FORWARD, Exchange
-from syncnorm._exchange.link import EXCHANGES, Link
+from syncnorm._exchange.choice import EXCHANGES, set_up
+from syncnorm._exchange.exchange import FORWARD
 
 CALLS = 1000
 
@@ -56,10 +56,9 @@ def host_times() -> dict[str, float]:
     assert group is not None
     calls: dict[str, harness.Call] = {}
     for name in EXCHANGES:
-        exchange = Exchange(group, None, sums, None)
-        exchange.link = Link(group, exchange.device, name)
-        if exchange.link.exchange == name:
-            calls[name] = functools.partial(exchange.all_reduce, sums, FORWARD)
+        exchange = set_up(group, sums.get_device(), name)
+        if exchange.name == name:
+            calls[name] = functools.partial(exchange.all_reduce, sums, FORWARD, 0)
     mine = sums.float()
     everyones = mine.repeat(group.size())
     calls["stock forward"] = lambda: dist.all_gather_into_tensor(everyones, mine)

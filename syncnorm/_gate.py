@@ -8,7 +8,6 @@ the planned form, mends what a copy or a wait can mend, and refuses the rest.
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -70,18 +69,15 @@ class Gate:
     def __init__(self, device: torch.device, forms: Mapping[str, Form | None]) -> None:
         self._device, self._forms = device, forms
         self._exists = [form is not None for form in forms.values()]
-        self._bytes = [prod(f.shape) * f.dtype.itemsize for f in forms.values() if f is not None]
         self._guards: list[Callable[..., bool]] = []
 
     def knows(self, tensors: Sequence[Any]) -> bool:
-        """The quick test: whether the tensors are just like some that have passed unchanged."""
+        """The quick test: whether the tensors are just like some that have passed unchanged, and
+        have memory. An empty tensor has none, and always takes the long way."""
         present = [*compress(tensors, self._exists)]
         for guard in self._guards:
             if guard(*present):
-                for tensor, size in zip(present, self._bytes):  # noqa: B905
-                    if tensor.untyped_storage().nbytes() < size:
-                        return False
-                return True
+                return all(map(kinds.storage_address, present))
         return False
 
     def admit(self, tensors: Sequence[Any]) -> list[Any]:

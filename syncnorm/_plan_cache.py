@@ -1,7 +1,7 @@
 """Finds the plan of a call that is just like an earlier one, which can then skip its checks."""
 
 from collections.abc import Hashable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor, is_grad_enabled
 
@@ -11,13 +11,11 @@ from ._torch import cuda
 MOST_PLANS = 2048  # About 6 kB each, against checking and planning again.
 _MOST_ALIKE = 16  # Plans under one key: they differ in strides, types or what is frozen.
 
-
-class _Gated(Protocol):
-    @property
-    def gate(self) -> Gate: ...
+# `record(Saved, values)` makes a NamedTuple in a third of the time of its own constructor.
+record: Any = tuple.__new__
 
 
-Plan = TypeVar("Plan", bound=_Gated)
+Plan = TypeVar("Plan")
 
 
 class PlanCache(Generic[Plan]):
@@ -27,7 +25,7 @@ class PlanCache(Generic[Plan]):
     """
 
     def __init__(self) -> None:
-        self._plans: dict[Hashable, list[Plan]] = {}
+        self._plans: dict[Hashable, list[tuple[Gate, Plan]]] = {}
 
     def find(self, tensors: tuple[Any, ...], options: Hashable) -> Plan | None:
         if type(tensors[0]) is not Tensor:
@@ -36,17 +34,17 @@ class PlanCache(Generic[Plan]):
             alike = self._plans[_key(tensors, options)]
         except (KeyError, TypeError, RuntimeError):  # Bad arguments may have no hash or shape.
             return None
-        for plan in alike:
-            if plan.gate.knows(tensors):
+        for gate, plan in alike:
+            if gate.knows(tensors):
                 return plan
         return None
 
-    def add(self, tensors: tuple[Any, ...], options: Hashable, plan: Plan) -> None:
+    def add(self, tensors: tuple[Any, ...], options: Hashable, plan: Plan, gate: Gate) -> None:
         if len(self._plans) >= MOST_PLANS:
             self._plans.clear()
         key = _key(tensors, options)
-        others = [other for other in self._plans.get(key, ()) if other is not plan]
-        self._plans[key] = [plan, *others[: _MOST_ALIKE - 1]]
+        others = [other for other in self._plans.get(key, ()) if other[0] is not gate]
+        self._plans[key] = [(gate, plan), *others[: _MOST_ALIKE - 1]]
 
 
 def _key(tensors: tuple[Any, ...], options: Hashable) -> Hashable:

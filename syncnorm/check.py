@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import FusedDropoutResidualLayerNorm, SyncBatchNorm, __version__
-from ._exchange import link, trial
-from ._exchange.nccl import UnavailableError
+from ._exchange import choice, trial
+from ._exchange.exchange import UnavailableError
 
 __all__: list[str] = []
 
@@ -156,14 +156,14 @@ class _Check:
         assert group is not None
         lines, times = ["in use is 'torch', as on every CPU"], {}
         if self.device.type == "cuda":
-            used = link.link_of(group, self.device.index)
+            used = choice.exchange_of(group, self.device.index)
             asked = (
                 "as SYNCNORM_EXCHANGE asks"
                 if os.environ.get("SYNCNORM_EXCHANGE")
                 else "the default"
             )
-            lines = [f"in use is {used.exchange!r}: {used.obstacle or asked}"]
-        for name in link.EXCHANGES if self.device.type == "cuda" else ["torch"]:
+            lines = [f"in use is {used.name!r}: {used.obstacle or asked}"]
+        for name in choice.EXCHANGES if self.device.type == "cuda" else ["torch"]:
             try:
                 times[name], count = trial.run(group, self.device, name)
             except UnavailableError as obstacle:

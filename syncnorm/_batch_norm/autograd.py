@@ -8,6 +8,7 @@ from torch import Tensor
 from .._backend import warn_of_formulas
 from .._exchange.exchange import Exchange
 from .._gate import is_beyond_kernels
+from .._plan_cache import record
 from .._torch.tensors import may_have_tangents
 from . import formulas
 from .call import Inputs, Needs, Saved
@@ -24,32 +25,39 @@ class SyncBatchNormFunction(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        call: tuple[Plan, Inputs, Exchange | None],
+        call: tuple[Plan, Inputs, Exchange | None, int],
     ) -> Tensor:
-        plan, inputs, exchange = call
-        output, saved, statistics = plan.forward(inputs, exchange)
+        plan, inputs, exchange, layer = call
+        output, saved, statistics = plan.forward(inputs, exchange, layer)
         if output is input:
             ctx.mark_dirty(input)
         ctx.save_for_backward(*saved)
-        ctx.call = plan, statistics, exchange
+        ctx.call = (
+            plan,
+            statistics,
+            exchange,
+            layer,
+        )  # A hook that rounds would ruin the statistics.
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Gradients:  # type: ignore[override]
-        plan, statistics, exchange = ctx.call
-        saved, needs = Saved(*ctx.saved_tensors), Needs(*ctx.needs_input_grad[:4])
-        tensors, needs_formulas = (grad_output, *saved), torch.is_grad_enabled()
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:  # type: ignore[override]
+        plan, statistics, exchange, layer = ctx.call
+        saved, needs = record(Saved, ctx.saved_tensors), record(Needs, ctx.needs_input_grad[:4])
+        tensors, needs_formulas = (gradient, *saved), torch.is_grad_enabled()
         is_eager = type(plan) is EagerPlan
         if not is_eager or may_have_tangents() or not plan.backward_gate.knows(tensors):
             if is_beyond_kernels(tensors, is_eager):
                 _check_alone(exchange)
-                warn_of_formulas(grad_output)
+                warn_of_formulas(gradient)
                 needs_formulas = True
             elif not needs_formulas:
-                grad_output, saved = plan.admit_backward(grad_output, saved)
+                gradient, saved = plan.admit_backward(gradient, saved)
         if needs_formulas:
-            return *formulas.backward(plan, grad_output, saved, statistics, needs, exchange), None
-        return *plan.backward(grad_output, saved, statistics, needs, exchange)[0], None
+            return *formulas.backward(
+                plan, gradient, saved, statistics, needs, exchange, layer
+            ), None
+        return *plan.backward(gradient, saved, statistics, needs, exchange, layer)[0], None
 
 
 def _check_alone(exchange: Exchange | None) -> None:

@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._exchange.exchange import Ticket
 from .activations import is_piecewise
 from .layout import dense_strides
 
@@ -106,13 +105,6 @@ class Saved(NamedTuple):
         return self.output if self.input is None else self.input  # type: ignore[return-value]
 
 
-class Statistics(NamedTuple):
-    """What forward normalised with, in float64. No hook sees these, since rounding ruins them."""
-
-    sums: Tensor | None  # Training: the 2C+1 totals of x and x², and the count.
-    running: Tensor | None  # Eval: a copy of the running mean and variance, if backward will run.
-
-
 class Needs(NamedTuple):
     input: bool
     weight: bool
@@ -132,15 +124,17 @@ class LocalGradients(NamedTuple):
 class Steps(Protocol):
     """The work between the collectives, for one spec. Every tensor has passed the gate.
 
-    On a GPU, the first step of a direction opens the watchdog's ticket and the second closes it.
+    `statistics` are what forward normalised with, in float64: the 2C+1 totals, or in eval a copy
+    of the running mean and variance. Given a `slot`, the first step of a direction opens the
+    watchdog's ticket there for `layer`, and the second closes it.
     """
 
-    def local_stats(self, inputs: Inputs, ticket: Ticket, /) -> Tensor:
+    def local_stats(self, inputs: Inputs, slot: int, layer: int, /) -> Tensor:
         """Counts the batch, and returns 2C+1 float64: the sums of x and x², and the count."""
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None, ticket: Ticket, /
-    ) -> tuple[Tensor, Statistics, Tensor | None]:
+        self, inputs: Inputs, sums: Tensor | None, slot: int, /
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Updates the running statistics. Returns the output, and for backward the statistics and
         the open bits. Without `sums` it normalises with the running statistics."""
 
@@ -148,20 +142,15 @@ class Steps(Protocol):
         self,
         grad_output: Tensor,
         saved: Saved,
-        statistics: Statistics,
+        statistics: Tensor,
         needs: Needs,
-        ticket: Ticket,
+        slot: int,
+        layer: int,
         /,
     ) -> LocalGradients: ...
 
     def backward_data(
-        self,
-        gradient: Tensor,
-        saved: Saved,
-        statistics: Statistics,
-        sums: Tensor | None,
-        ticket: Ticket,
-        /,
+        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, slot: int, /
     ) -> Tensor:
         """Returns the input gradient. `gradient` is g where the first step gave it, and else the
         output's. `sums` are the totals of that step's, in training."""

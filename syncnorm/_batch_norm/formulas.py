@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._exchange.exchange import DOUBLE_BACKWARD, NO_TICKET, Exchange
+from .._exchange.exchange import DOUBLE_BACKWARD, Exchange
 from .activations import ACTIVATIONS, activate
-from .call import Inputs, Needs, Options, Saved, Statistics
+from .call import Inputs, Needs, Options, Saved
 from .plan import Gradients, Plan
 
 
@@ -31,24 +31,27 @@ class _AllReduce(torch.autograd.Function):
     """`anchors` keep this node in the graph of a rank whose sums need no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, sums: Tensor, exchange: Exchange, *anchors: Tensor | None) -> Tensor:
-        ctx.call = exchange, len(anchors)
+    def forward(
+        ctx: Any, sums: Tensor, exchange: Exchange, layer: int, *anchors: Tensor | None
+    ) -> Tensor:
+        ctx.call = exchange, layer, len(anchors)
         copy = sums.clone(memory_format=torch.contiguous_format)
-        return exchange.all_reduce_alone(copy, DOUBLE_BACKWARD)
+        return exchange.all_reduce_alone(copy, DOUBLE_BACKWARD, layer)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        exchange, anchors = ctx.call
-        return _AllReduce.apply(gradient, exchange), None, *[None] * anchors
+        exchange, layer, anchors = ctx.call
+        return _AllReduce.apply(gradient, exchange, layer), None, None, *[None] * anchors
 
 
 def backward(
     plan: Plan,
     grad_output: Tensor,
     saved: Saved,
-    statistics: Statistics,
+    statistics: Tensor,
     needs: Needs,
     exchange: Exchange | None,
+    layer: int,
 ) -> Gradients:
     """In float64."""
     options, input, weight, bias = plan.spec.options, saved.input, saved.weight, saved.bias
@@ -65,20 +68,19 @@ def backward(
         count: Any = input.numel() // channels
         if exchange is not None:
             sums = torch.cat([first, second, first.new_full((1,), count)])
-            sums = _AllReduce.apply(sums, exchange, weight, bias)
+            sums = _AllReduce.apply(sums, exchange, layer, weight, bias)
             first, second, count = sums[:channels], sums[channels:-1], sums[-1].detach()
         count = count + (count == 0)
         return (first / count).view(shape), (second / count).view(shape)
 
     x, g = input.double(), grad_output.to_dense().double()
-    if statistics.sums is not None:
-        rough_mean = statistics.sums[:channels] / statistics.sums[-1].clamp(min=1)
+    if options.training:
+        rough_mean = statistics[:channels] / statistics[-1].clamp(min=1)
         x = x - rough_mean.view(shape)  # Keeps the digits.
         mean, mean_square = means(x.sum(dims), x.square().sum(dims))
         variance = (mean_square - mean.square()).clamp(min=0)
     else:
-        assert statistics.running is not None
-        mean, variance = statistics.running.view(2, *shape)
+        mean, variance = statistics.view(2, *shape)
     inv_std = (variance + options.eps).rsqrt()
     normalised = (x - mean) * inv_std
     gain = 1.0 if weight is None else weight.double().view(shape)
@@ -103,14 +105,14 @@ def backward(
 
 
 @torch.no_grad()
-def _closed(plan: Plan, saved: Saved, statistics: Statistics) -> Tensor:
+def _closed(plan: Plan, saved: Saved, statistics: Tensor) -> Tensor:
     """Only the steps know the order of the bits. They change a gradient of ones where closed."""
     spec = plan.spec
     ones = torch.empty_strided(spec.shape, spec.strides, dtype=spec.types.input, device=spec.device)
     ones = ones.fill_(1)
     ones, saved = plan.admit_backward(ones, saved)
     g = plan.steps.backward_stats(
-        ones, saved, statistics, Needs(False, False, False, False), NO_TICKET
+        ones, saved, statistics, Needs(False, False, False, False), 0, 0
     ).g
     assert g is not None
     return g != 1

@@ -9,21 +9,22 @@ from torch.compiler import allow_in_graph, is_dynamo_compiling
 from .._backend import on_device_of, warn_of_formulas
 from .._checks import check_distribution
 from .._exchange import debug, groups
-from .._exchange.exchange import Exchange, TracedExchange
+from .._exchange.choice import TracedExchange, exchange_of
 from .._exchange.groups import Group
-from .._plan_cache import PlanCache
+from .._exchange.names import address
+from .._plan_cache import PlanCache, record
 from .._torch.distributed import group_named
 from .._torch.dynamo import is_our_capture
 from .._torch.private import direct_apply
 from .._torch.tensors import call_through, overriding
-from .._torch.tracing import Route, is_really_exporting, is_unwatched, route
+from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route
 from . import formulas
 from .autograd import SyncBatchNormFunction
 from .call import Inputs, Options, Spec
 from .checks import check_activation, check_arguments, is_checked_for_good
 from .ops import TracedPlan
 from .plan import EagerPlan, prepare, write_back
-from .repeats import counted_once
+from .repeats import counted_once, put_off
 
 _apply = direct_apply(SyncBatchNormFunction)
 _plans: PlanCache[EagerPlan] = PlanCache()
@@ -60,17 +61,26 @@ def sync_batch_norm(
     return batch_norm(inputs, options, groups.resolve(process_group) if training else None, None)
 
 
-def batch_norm(inputs: Inputs, options: Options, group: "Group | None", name: str | None) -> Tensor:
-    """`name` is the layer's, for debug mode."""
+def batch_norm(inputs: Any, options: Any, group: "Group | None", name: str | None) -> Tensor:
+    """`inputs` and `options` are the records, or plain tuples of their fields, which are quicker
+    to make. `name` is the layer's, for debug mode."""
     if is_dynamo_compiling():
         return _enter_graph(inputs, options, group, name)
-    if is_unwatched():
-        tensors = counted_once(inputs, options, group is not None) if options.training else inputs
-        plan = _plans.find(tensors, options)
-        if plan is not None:
-            exchange = None if group is None else Exchange(group, name, tensors.input, tensors.own)
-            return _apply(*tensors[:4], (plan, tensors, exchange))
-    return _new_call(inputs, options, group, name)
+    plan = _plans.find(inputs, options) if is_plain_pass() and not put_off else None
+    if plan is None:
+        return _new_call(Inputs(*inputs), Options(*options), group, name)
+    return _run(plan, record(Inputs, inputs), group, name)
+
+
+def _run(plan: EagerPlan, inputs: Inputs, group: "Group | None", name: str | None) -> Tensor:
+    input, weight, bias, residual, mean, _, _ = inputs
+    exchange, layer = None, 0
+    if group is not None:
+        exchange, layer = (
+            exchange_of(group, plan.device, name),
+            address(weight if mean is None else mean),
+        )
+    return _apply(input, weight, bias, residual, (plan, inputs, exchange, layer))
 
 
 def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str | None) -> Tensor:
@@ -78,36 +88,34 @@ def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str
     if way in (Route.TORCH_OPS, Route.FORMULAS):
         return _with_torch_ops(inputs, options, group, way)
     if subclassed := overriding(inputs):
-        return call_through(
-            subclassed, lambda *t: batch_norm(Inputs(*t), options, group, name), inputs
-        )
+        return call_through(subclassed, lambda *t: batch_norm(t, options, group, name), inputs)
+    counted = inputs
+    if way is Route.EAGER:
+        counted = counted_once(inputs, options, group is not None) if options.training else inputs
+        if plan := _plans.find(counted, options):  # As for the second pass of a checkpoint.
+            return _run(plan, counted, group, name)
     check_arguments(inputs, options, is_alone=group is None or group.size() == 1)
-    input, batches = inputs.input, inputs.num_batches_tracked
+    input, batches = inputs.input, counted.num_batches_tracked
     if batches is not None and batches.dim():
-        inputs = inputs._replace(num_batches_tracked=batches.view(()))
-    if way is Route.CUSTOM_OPS:
+        counted = counted._replace(num_batches_tracked=batches.view(()))
+    spec = Spec.of(counted, options, torch.is_grad_enabled(), in_op=way is Route.CUSTOM_OPS)
+    if spec.in_op:
         exchange = None if group is None or input.is_meta else TracedExchange(group, name)
-        spec = Spec.of(inputs, options, torch.is_grad_enabled(), in_op=True)
-        plan = TracedPlan(spec, exchange is not None)
-        output = SyncBatchNormFunction.apply(*inputs[:4], (plan, inputs, exchange))
+        traced = TracedPlan(spec, exchange is not None)
+        output = SyncBatchNormFunction.apply(*counted[:4], (traced, counted, exchange, 0))
     else:
         with on_device_of(input):
-            output = _plan_and_run(inputs, options, group, name)
+            output = _plan_and_run(spec, counted, group, name)
     return input.copy_(output) if options.inplace and output is not input else output
 
 
-def _plan_and_run(
-    inputs: Inputs, options: Options, group: "Group | None", name: str | None
-) -> Tensor:
-    if options.training:
-        inputs = counted_once(inputs, options, group is not None)
-    plan = prepare(Spec.of(inputs, options, torch.is_grad_enabled(), in_op=False))
+def _plan_and_run(spec: Spec, inputs: Inputs, group: "Group | None", name: str | None) -> Tensor:
+    plan = prepare(spec)
     admitted = Inputs(*plan.gate.admit(inputs))
-    if is_checked_for_good(inputs, options):
-        _plans.add(admitted, options, plan)
-    exchange = None if group is None else Exchange(group, name, admitted.input, admitted.own)
-    output = _apply(*admitted[:4], (plan, admitted, exchange))
-    if options.training:
+    if is_checked_for_good(inputs, spec.options):
+        _plans.add(admitted, spec.options, plan, plan.gate)
+    output = _run(plan, admitted, group, name)
+    if spec.options.training:
         write_back(inputs, admitted)
     return output
 
@@ -130,12 +138,10 @@ def _with_torch_ops(inputs: Inputs, options: Options, group: "Group | None", way
     return formulas.forward(inputs, options)
 
 
-def _enter_graph(
-    inputs: Inputs, options: Options, group: "Group | None", name: str | None
-) -> Tensor:
+def _enter_graph(inputs: Any, options: Any, group: "Group | None", name: str | None) -> Tensor:
     """Dynamo traces up to here, and records the rest of the call as one node."""
     if is_really_exporting():
-        return _with_torch_ops(inputs, options, group, Route.TORCH_OPS)
+        return _with_torch_ops(Inputs(*inputs), Options(*options), group, Route.TORCH_OPS)
     if group is not None and debug.watcher is not None and not is_our_capture():
         eagerly = torch.compiler.disable(batch_norm, reason="syncnorm's debug mode runs eagerly")
         return eagerly(inputs, options, group, name)
@@ -149,4 +155,4 @@ def batch_norm_node(
     inputs: tuple[Any, ...], options: tuple[Any, ...], group: str | None, name: str | None
 ) -> Tensor:
     resolved = None if group is None else group_named(group)
-    return batch_norm(Inputs(*inputs), Options(*options), resolved, name)
+    return batch_norm(inputs, options, resolved, name)

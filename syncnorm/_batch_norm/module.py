@@ -13,7 +13,6 @@ from .._exchange import debug, groups
 from .._torch.dynamo import comptime, on_traced_layer
 from .._torch.modules import tables
 from .._torch.tracing import needs_torch_ops
-from .call import Inputs, Options
 from .checks import check_settings
 from .functional import batch_norm
 from .repeats import local_span
@@ -94,17 +93,13 @@ class SyncBatchNorm(nn.BatchNorm2d):
         if weight is None and (mean is None or not tracks):
             self._check_channels(input)
 
-        inputs = Inputs(input, weight, bias, residual, mean, var, batches)
-        options = Options(
-            training=training or (mean is None and var is None),
-            tracks=tracks,
-            momentum=self.momentum,
-            eps=self.eps,
-            activation=activation,
-            negative_slope=negative_slope,
-            inplace=self.inplace,
-            skip_nonfinite=self.skip_nonfinite,
-        )
+        # The fields of `Inputs` and `Options`.
+        inputs = input, weight, bias, residual, mean, var, batches
+        uses_batch = training or (mean is None and var is None)
+        options = (
+            uses_batch, tracks, self.momentum, self.eps, activation, negative_slope, self.inplace,
+            self.skip_nonfinite,
+        )  # fmt: skip
         group = groups.resolve(self.process_group) if training and not self._is_local else None
         # Read only in debug mode, or torch.compile would make a graph for each name.
         output = batch_norm(inputs, options, group, None if debug.watcher is None else self._name)

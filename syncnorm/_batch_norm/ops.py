@@ -9,19 +9,22 @@ import torch
 from torch import Tensor, float64
 
 from .._backend import on_device_of
-from .._exchange.exchange import NO_TICKET, Exchange, Ticket
+from .._exchange.choice import exchange_of
+from .._exchange.exchange import Exchange
+from .._exchange.names import address
 from .._gate import has_strides
-from .._plan_cache import PlanCache
+from .._plan_cache import PlanCache, record
 from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
 from .._torch.distributed import group_named
 from .._torch.inductor import rewrite_graphs_with
 from . import layout, merging
-from .call import RUNNING, Inputs, LocalGradients, Needs, Options, Saved, Spec, Statistics
+from .call import RUNNING, Inputs, LocalGradients, Needs, Options, Saved, Spec
 from .plan import EagerPlan, Gradients, Plan, prepare, write_back
 from .repeats import counted_once
 
 _options, _needs = decoder(Options), decoder(Needs)
 _plans: PlanCache[EagerPlan] = PlanCache()
+_backward_plans: PlanCache[EagerPlan] = PlanCache()
 _SUMS_ONLY = Options(True, False, 0.0, 0.0, None, 0.0, False, False)
 
 
@@ -30,7 +33,7 @@ def _admit(inputs: Inputs, options: Options, for_backward: bool) -> tuple[EagerP
     if plan is None:
         plan = prepare(Spec.of(inputs, options, for_backward, in_op=True))
         inputs = Inputs(*plan.gate.admit(inputs))
-        _plans.add(inputs, (options, for_backward), plan)
+        _plans.add(inputs, (options, for_backward), plan, plan.gate)
     return plan, inputs
 
 
@@ -43,7 +46,7 @@ def _run_local_stats(input: Tensor, layer: Tensor | None) -> Tensor:
     a rank that runs eagerly would not."""
     with on_device_of(input):
         plan, inputs = _admit(Inputs(input), _SUMS_ONLY, False)
-        return plan.steps.local_stats(inputs, NO_TICKET)
+        return plan.steps.local_stats(inputs, 0, 0)
 
 
 local_stats = define(
@@ -58,28 +61,21 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Given `sums`, only the second step, and else both. A mutating op cannot return a list, so an
     empty tensor stands for a result that is absent."""
     *tensors, sums, group, _, text, for_backward = arguments
-    given, options = Inputs(*tensors), _options(text)
+    given, options = record(Inputs, tensors), _options(text)
     if options.training:
         given = counted_once(given, options, sums is not None or group is not None)
     with on_device_of(given.input):
         plan, inputs = _admit(given, options, for_backward)
         if sums is None:
-            output, saved, statistics = plan.forward(
-                inputs, _exchange(group, inputs.input, inputs.own)
-            )
-            bits = saved.open_bits
+            exchange = None if group is None else exchange_of(group_named(group), plan.device)
+            output, (*_, bits), statistics = plan.forward(inputs, exchange, address(inputs.own))
         else:
             if inputs.num_batches_tracked is not None:
                 inputs.num_batches_tracked.add_(1)
-            output, statistics, bits = plan.steps.affine(inputs, sums.clone(), NO_TICKET)
+            output, statistics, bits = plan.steps.affine(inputs, sums.clone(), 0)
     if options.training and inputs is not given:
         write_back(given, inputs)
-    kept = statistics.sums if options.training else statistics.running
-    return output, _or_empty(kept, output), _or_empty(bits, output)
-
-
-def _exchange(group: str | None, input: Tensor, own: Tensor | None) -> Exchange | None:
-    return None if group is None else Exchange(group_named(group), None, input, own)
+    return output, _or_empty(statistics, output), _or_empty(bits, output)
 
 
 def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
@@ -114,31 +110,37 @@ forward, forward_updating = (
 )
 
 # Every backward op starts with these arguments.
-_BACKWARD = (
-    f"Tensor gradient, {optional_tensors(Saved._fields)}, Tensor? batch_sums, Tensor? running, "
-    "str options"
-)
+_BACKWARD = f"Tensor gradient, {optional_tensors(Saved._fields)}, Tensor statistics, str options"
 
 
-def _admit_backward(arguments: tuple[Any, ...]) -> tuple[EagerPlan, Tensor, Saved, Statistics]:
-    gradient, saved, statistics = arguments[0], Saved(*arguments[1:7]), Statistics(*arguments[7:9])
+def _admit_backward(arguments: tuple[Any, ...]) -> tuple[EagerPlan, Tensor, Saved, Tensor]:
+    tensors, saved, (statistics, text) = (
+        arguments[:7],
+        record(Saved, arguments[1:7]),
+        arguments[7:9],
+    )
+    plan = _backward_plans.find(tensors, text)
+    if plan is not None:
+        return plan, tensors[0], saved, statistics
     values = saved.values
     summed = None if saved.residual is None and saved.open_bits is None else values
     like = Inputs(values, saved.weight, saved.bias, summed)
-    plan = prepare(Spec.of(like, _options(arguments[9]), for_backward=True, in_op=True))
-    return plan, *plan.admit_backward(gradient, saved), statistics
+    plan = prepare(Spec.of(like, _options(text), for_backward=True, in_op=True))
+    gradient, saved = plan.admit_backward(tensors[0], saved)
+    _backward_plans.add((gradient, *saved), text, plan, plan.backward_gate)
+    return plan, gradient, saved, statistics
 
 
 def _run_backward_stats(*arguments: Any) -> list[Tensor]:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
         return present(
-            plan.steps.backward_stats(gradient, saved, statistics, _needs(arguments[10]), NO_TICKET)
+            plan.steps.backward_stats(gradient, saved, statistics, _needs(arguments[9]), 0, 0)
         )
 
 
 def _fake_backward_stats(*arguments: Any) -> list[Tensor]:
-    saved, needs = Saved(*arguments[1:7]), _needs(arguments[10])
+    saved, needs = Saved(*arguments[1:7]), _needs(arguments[9])
     is_of_sum = saved.residual is not None or saved.open_bits is not None
     models = (saved.weight, needs.weight), (saved.bias, needs.bias), (saved.values, is_of_sum)
     results = [torch.empty_like(like) for like, exists in models if exists and like is not None]
@@ -156,7 +158,7 @@ backward_stats = define(
 def _run_backward_data(*arguments: Any) -> Tensor:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        return plan.steps.backward_data(gradient, saved, statistics, arguments[10], NO_TICKET)
+        return plan.steps.backward_data(gradient, saved, statistics, arguments[9], 0)
 
 
 backward_data = define(
@@ -169,13 +171,13 @@ backward_data = define(
 
 def _run_backward(*arguments: Any) -> list[Tensor]:
     """The results of `backward_stats`, with the sums of all ranks, and the input gradient."""
-    text, needs_input, group, _ = arguments[10:]
+    text, needs_input, group, _ = arguments[9:]
     needs = _needs(text)._replace(input=needs_input, residual=True)
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        exchange = _exchange(group, gradient, saved.weight)
+        exchange = exchange_of(group_named(group), plan.device)
         (grad_input, *parameters, g), sums = plan.backward(
-            gradient, saved, statistics, needs, exchange
+            gradient, saved, statistics, needs, exchange, address(saved.weight)
         )
     return present([sums, *parameters, None if g is gradient else g, grad_input])
 
@@ -184,7 +186,7 @@ define(
     "backward",
     f"({_BACKWARD}, str needs, bool needs_input, str group, Tensor? after) -> Tensor[]",
     _run_backward,
-    lambda *a: _fake_backward_stats(*a) + [torch.empty_like(Saved(*a[1:7]).values)] * a[11],
+    lambda *a: _fake_backward_stats(*a) + [torch.empty_like(Saved(*a[1:7]).values)] * a[10],
 )
 
 # The same gradient, made to depend on `sums`, so that their all-reduce is not dead code.
@@ -200,29 +202,29 @@ class _OpSteps:
     def __init__(self, spec: Spec, is_synchronised: bool) -> None:
         self.spec, self.options, self.is_synchronised = spec, encode(spec.options), is_synchronised
 
-    def local_stats(self, inputs: Inputs, ticket: Ticket) -> Any:
+    def local_stats(self, inputs: Inputs, slot: int, layer: int) -> Any:
         """With no collective in between, the second op takes both steps."""
         return local_stats(inputs.input, inputs.own) if self.is_synchronised else None
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None, ticket: Ticket
-    ) -> tuple[Tensor, Statistics, Tensor | None]:
+        self, inputs: Inputs, sums: Tensor | None, slot: int
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         spec, training = self.spec, self.spec.options.training
         updates = training and spec.options.tracks and any(t is not None for t in inputs[4:])
         op = forward_updating if updates else forward
         output, kept, bits = op(*inputs, sums, None, None, self.options, spec.for_backward)
-        statistics = Statistics(kept, None) if training else Statistics(None, kept)
-        return output, statistics, bits if spec.saves_bits else None
+        return output, kept, bits if spec.saves_bits else None
 
     def backward_stats(
         self,
         grad_output: Tensor,
         saved: Saved,
-        statistics: Statistics,
+        statistics: Tensor,
         needs: Needs,
-        ticket: Ticket,
+        slot: int,
+        layer: int,
     ) -> LocalGradients:
-        results = backward_stats(grad_output, *saved, *statistics, self.options, encode(needs))
+        results = backward_stats(grad_output, *saved, statistics, self.options, encode(needs))
         exists = True, needs.weight, needs.bias, self.spec.activates_sum
         return LocalGradients(*spread(results, exists))
 
@@ -230,11 +232,11 @@ class _OpSteps:
         self,
         gradient: Tensor,
         saved: Saved,
-        statistics: Statistics,
+        statistics: Tensor,
         sums: Tensor | None,
-        ticket: Ticket,
+        slot: int,
     ) -> Tensor:
-        return backward_data(gradient, *saved, *statistics, self.options, sums)
+        return backward_data(gradient, *saved, statistics, self.options, sums)
 
 
 class TracedPlan(Plan):
@@ -257,11 +259,12 @@ class TracedPlan(Plan):
         self,
         gradient: Tensor,
         saved: Saved,
-        statistics: Statistics,
+        statistics: Tensor,
         needs: Needs,
         exchange: Exchange | None,
+        layer: int,
     ) -> tuple[Gradients, Tensor | None]:
-        gradients, sums = super().backward(gradient, saved, statistics, needs, exchange)
+        gradients, sums = super().backward(gradient, saved, statistics, needs, exchange, layer)
         if exchange is not None and not needs.input:
             gradients = tuple(None if each is None else after(each, sums) for each in gradients)
         return gradients, sums

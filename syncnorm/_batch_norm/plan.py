@@ -1,16 +1,17 @@
 """The distributed algorithm: in each direction a local step, an all-reduce, a local step."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._backend import cuda_backend
-from .._exchange.exchange import BACKWARD, CLOSED, FORWARD, NO_TICKET, Exchange
+from .._exchange.exchange import BACKWARD, CLOSED, FORWARD, Exchange
 from .._gate import Form, Gate, vector
 from .._plan_cache import MOST_PLANS
 from . import layout
-from .call import Inputs, Needs, Saved, Spec, Statistics, Steps
+from .call import Inputs, Needs, Saved, Spec, Steps
 from .reference import ReferenceSteps
 
 Gradients = tuple[Tensor | None, ...]  # In the order of `Needs`.
@@ -26,51 +27,47 @@ class Plan:
         self._saves_residual, self._activates_sum = spec.saves_residual, spec.activates_sum
 
     def forward(
-        self, inputs: Inputs, exchange: Exchange | None
-    ) -> tuple[Tensor, Saved, Statistics]:
-        sums, ticket = None, NO_TICKET if exchange is None else exchange.ticket()
+        self, inputs: Inputs, exchange: Exchange | None, layer: int
+    ) -> tuple[Tensor, tuple[Any, ...], Tensor | None]:
+        """Returns the output, the values of `Saved`, and the statistics."""
+        sums, slot = None, 0 if exchange is None else exchange.slot()
         try:
             if self._training:
-                sums = self.steps.local_stats(inputs, ticket)
+                sums = self.steps.local_stats(inputs, slot, layer)
                 if exchange is not None:
-                    sums = exchange.all_reduce(sums, FORWARD)
-            output, statistics, open_bits = self.steps.affine(inputs, sums, ticket)
+                    sums = exchange.all_reduce(sums, FORWARD, layer)
+            output, statistics, open_bits = self.steps.affine(inputs, sums, slot)
         except BaseException:
             _abandon(exchange)
             raise
-        saved = Saved(
-            input=None if self._inplace else inputs.input,
-            output=output if self._inplace else None,
-            weight=inputs.weight,
-            bias=inputs.bias,
-            residual=inputs.residual if self._saves_residual else None,
-            open_bits=open_bits,
-        )
-        return output, saved, statistics
+        values = (None, output) if self._inplace else (inputs.input, None)
+        residual = inputs.residual if self._saves_residual else None
+        return output, (*values, inputs.weight, inputs.bias, residual, open_bits), statistics
 
     def backward(
         self,
         gradient: Tensor,
         saved: Saved,
-        statistics: Statistics,
+        statistics: Tensor,
         needs: Needs,
         exchange: Exchange | None,
+        layer: int,
     ) -> tuple[Gradients, Tensor | None]:
         """Returns the gradients, and the sums of all ranks."""
         grad_input = grad_weight = grad_bias = sums = None
-        ticket = NO_TICKET if exchange is None else exchange.ticket()
+        slot = 0 if exchange is None else exchange.slot()
         try:
             if self._training or needs.weight or needs.bias or self._activates_sum:
-                local = self.steps.backward_stats(gradient, saved, statistics, needs, ticket)
+                local = self.steps.backward_stats(gradient, saved, statistics, needs, slot, layer)
                 sums, grad_weight, grad_bias, g = local
                 gradient = gradient if g is None else g
                 if exchange is not None:  # Even if this rank needs no input gradient: another may.
-                    sums = exchange.all_reduce(sums, BACKWARD)
+                    sums = exchange.all_reduce(sums, BACKWARD, layer)
             if needs.input:
                 totals = sums if self._training else None
-                grad_input = self.steps.backward_data(gradient, saved, statistics, totals, ticket)
+                grad_input = self.steps.backward_data(gradient, saved, statistics, totals, slot)
             elif exchange is not None:
-                exchange.write(ticket, CLOSED)
+                exchange.write_ticket(CLOSED)
         except BaseException:
             _abandon(exchange)
             raise
@@ -95,6 +92,7 @@ class EagerPlan(Plan):
             spec,
             ReferenceSteps(spec) if on_cpu else cuda_backend("batch_norm.steps").CudaSteps(spec),
         )
+        self.device = -1 if on_cpu else spec.device.index
         channels, types = spec.shape[1], spec.types
         whole = Form(spec.shape, spec.strides, types.input)
         weight, bias = vector(channels, types.weight), vector(channels, types.bias)

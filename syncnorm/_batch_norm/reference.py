@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, float64
 
 from .._checks import accumulator
-from .._exchange.exchange import Ticket
 from . import layout
 from .activations import ACTIVATIONS, activate
 from .call import (
@@ -17,7 +16,6 @@ from .call import (
     Options,
     Saved,
     Spec,
-    Statistics,
     warn_of_lost_channel,
 )
 
@@ -51,14 +49,12 @@ class _Channels:
     """Per-channel values, as in kernels/batch_norm/channel.cuh."""
 
     def __init__(
-        self, x: Tensor, statistics: Statistics, layer: Inputs | Saved, options: Options
+        self, x: Tensor, statistics: Tensor, layer: Inputs | Saved, options: Options
     ) -> None:
         self.options, weight, bias = options, layer.weight, layer.bias
-        stats = statistics.sums if options.training else statistics.running
-        assert stats is not None
-        self.mean, self.variance = stats[: 2 * x.shape[1]].view(2, -1)
+        self.mean, self.variance = statistics[: 2 * x.shape[1]].view(2, -1)
         if options.training:
-            count = stats[-1].clamp(min=1)
+            count = statistics[-1].clamp(min=1)
             self.mean = self.mean / count
             self.variance = (self.variance / count - self.mean**2).clamp(min=0)
         gain = torch.ones_like(self.mean) if weight is None else weight.double()
@@ -138,7 +134,7 @@ class ReferenceSteps:
         for start in range(0, outer, step):
             yield tuple(view[start : start + step] for view in views)
 
-    def local_stats(self, inputs: Inputs, ticket: Ticket) -> Tensor:
+    def local_stats(self, inputs: Inputs, slot: int, layer: int) -> Tensor:
         sums, total, squares = _new_sums(inputs.input)
         for (x,) in self._pieces(inputs.input):
             count = x.shape[0] * x.shape[2]
@@ -153,15 +149,15 @@ class ReferenceSteps:
         return sums
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None, ticket: Ticket
-    ) -> tuple[Tensor, Statistics, Tensor | None]:
+        self, inputs: Inputs, sums: Tensor | None, slot: int
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         spec, options = self.spec, self.options
         input, _, _, residual, mean, var, batches = inputs
-        running = None
-        if sums is None:
+        statistics = sums
+        if statistics is None:
             assert mean is not None and var is not None
-            running = torch.cat([mean.double(), var.double()])
-        channels = _Channels(input, Statistics(sums, running), inputs, options)
+            statistics = torch.cat([mean.double(), var.double()])
+        channels = _Channels(input, statistics, inputs, options)
         if sums is not None and mean is not None and var is not None:
             share = options.momentum
             if share is None:
@@ -181,16 +177,17 @@ class ReferenceSteps:
             if is_closed is not None:
                 closed.append(is_closed(value).reshape(-1))
             y.copy_(activate(value, options.activation, options.negative_slope))
-        statistics = Statistics(sums, running if spec.for_backward else None)
-        return output, statistics, _pack(~torch.cat(closed)) if spec.saves_bits else None
+        kept = statistics if spec.for_backward else sums
+        return output, kept, _pack(~torch.cat(closed)) if spec.saves_bits else None
 
     def backward_stats(
         self,
         grad_output: Tensor,
         saved: Saved,
-        statistics: Statistics,
+        statistics: Tensor,
         needs: Needs,
-        ticket: Ticket,
+        slot: int,
+        layer: int,
     ) -> LocalGradients:
         values, weight, bias = saved.values, saved.weight, saved.bias
         channels = _Channels(values, statistics, saved, self.options)
@@ -221,9 +218,9 @@ class ReferenceSteps:
         self,
         gradient: Tensor,
         saved: Saved,
-        statistics: Statistics,
+        statistics: Tensor,
         sums: Tensor | None,
-        ticket: Ticket,
+        slot: int,
     ) -> Tensor:
         values = saved.values
         channels = _Channels(values, statistics, saved, self.options)

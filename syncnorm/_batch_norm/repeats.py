@@ -9,19 +9,17 @@ import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 import torch.distributed as dist
-from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor, nn
 
 from .._torch.private import in_backward, in_custom_forward, next_node_number, running_node_number
 from .call import Inputs, Options
 
 # The running means of layers whose last first pass left the counting to the second, as
 # fairscale's wrapper has them do.
-_put_off: Any = WeakIdKeyDictionary()
+put_off: set[int] = set()  # By id, so that the quick path can see at once that there are none.
 
 
 def counted_once(inputs: Inputs, options: Options, is_synchronised: bool) -> Inputs:
@@ -30,13 +28,14 @@ def counted_once(inputs: Inputs, options: Options, is_synchronised: bool) -> Inp
     if is_repeat:
         _check_like_first_pass(inputs, is_synchronised)
     if not options.tracks:
-        if mean is not None and not is_repeat and in_custom_forward():
-            _put_off[mean] = True
+        is_first_of_two = isinstance(mean, Tensor) and not is_repeat and in_custom_forward()
+        if is_first_of_two and id(mean) not in put_off:
+            put_off.add(id(mean))
+            finalize(mean, put_off.discard, id(mean))
         return inputs.without_running()
-    was_put_off = bool(_put_off) and mean is not None and mean in _put_off
-    if was_put_off and not is_repeat:
-        del _put_off[mean]
-    return inputs if was_put_off or not is_repeat else inputs.without_running()
+    if not is_repeat:
+        put_off.discard(id(mean))
+    return inputs.without_running() if is_repeat and id(mean) not in put_off else inputs
 
 
 class _Span:

@@ -1,76 +1,81 @@
-"""One layer's part in adding up a 2C+1 buffer over its group."""
+"""Adds up a layer's 2C+1 buffer over a group: what all exchanges share, and torch's own."""
+
+import weakref
 
 import torch.distributed as dist
 from torch import Tensor
 
 from .._backend import cuda_backend
 from .._torch import cuda
-from .._torch.distributed import traceable_all_reduce
 from . import debug
 from .groups import Group
-from .link import link_of
 from .names import DIRECTIONS
+from .watchdog import Watch
 
 CLOSED, FORWARD, BACKWARD, DOUBLE_BACKWARD = range(len(DIRECTIONS))
 
-# Where the kernels around an exchange tell the watchdog of it, and the layer's address.
-Ticket = tuple[int, int]
-NO_TICKET = 0, 0
+
+class UnavailableError(Exception):
+    """Why an exchange cannot be used."""
 
 
 class Exchange:
-    __slots__ = ("device", "group", "layer", "link", "name")
+    """For one group on one device, through the process group.
 
-    def __init__(self, group: Group, name: str | None, input: Tensor, own: Tensor | None) -> None:
-        """`name` is the layer's, in debug mode. `own` is a tensor by which `names` can find it."""
-        self.group, self.name, self.device = group, name, input.get_device()
-        self.link = link_of(group, self.device) if self.device >= 0 else None
-        self.layer = 0 if own is None else own.data_ptr()
+    `layer` is always the address of one of the layer's tensors, by which `names` can find it.
+    """
 
-    def ticket(self) -> Ticket:
-        if self.link is None or (watch := self.link.watch) is None:
-            return NO_TICKET
+    name = "torch"
+    obstacle = ""  # What kept the exchange that was asked for from being used.
+
+    def __init__(self, group: Group, device: int, watch: Watch | None = None) -> None:
+        self._group, self.device, self.watch = weakref.ref(group), device, watch
+
+    @property
+    def group(self) -> Group:
+        if (group := self._group()) is None:
+            raise RuntimeError("the process group of this layer's forward pass has been destroyed")
+        return group
+
+    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+        """Returns the total. It may be `sums` itself, overwritten."""
+        dist.all_reduce(sums, group=self.group)
+        return sums
+
+    def slot(self) -> int:
+        """Where the kernels around the exchange write their ticket for the watchdog, or 0."""
+        if self.watch is None:
+            return 0
         stream = cuda.current_stream(self.device)
-        return watch.slots.get(stream) or watch.new_slot(stream), self.layer
+        return self.watch.slots.get(stream) or self.watch.new_slot(stream)
 
-    def write(self, ticket: Ticket, direction: int, channels: int = 0) -> None:
+    def write_ticket(self, direction: int, layer: int = 0, channels: int = 0) -> None:
         """By a kernel of its own, where no step stands beside the exchange."""
-        if ticket[0]:
-            cuda_backend("exchange.tickets").write(self.device, *ticket, direction, channels)
+        if slot := self.slot():
+            cuda_backend("exchange.tickets").write(self.device, slot, layer, direction, channels)
 
     def abandon(self) -> None:
         """After an error: no kernel may be left to close the ticket, and that is no stall."""
-        if self.link is not None and self.link.watch is not None:
-            self.link.watch.slots.pop(cuda.current_stream(self.device), None)
+        if self.watch is not None:
+            self.watch.slots.pop(cuda.current_stream(self.device), None)
 
-    def all_reduce(self, sums: Tensor, direction: int) -> Tensor:
-        """Returns the total. It may be `sums` itself, overwritten."""
-        if debug.watcher is not None:
-            debug.watcher(self.group, self.name, DIRECTIONS[direction], sums.numel() // 2)
-        if self.link is None:
-            dist.all_reduce(sums, group=self.group)
-        else:
-            self.link.all_reduce(self.group, sums, direction, self.layer)
-        return sums
-
-    def all_reduce_alone(self, sums: Tensor, direction: int) -> Tensor:
-        """The same where no step stands on either side."""
-        ticket = self.ticket()
-        self.write(ticket, direction, sums.numel() // 2)
+    def all_reduce_alone(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+        """`all_reduce` where no step stands on either side."""
+        self.write_ticket(direction, layer, sums.numel() // 2)
         try:
-            return self.all_reduce(sums, direction)
+            return self.all_reduce(sums, direction, layer)
         finally:
-            self.write(ticket, CLOSED)
+            self.write_ticket(CLOSED)
 
 
-class TracedExchange(Exchange):
-    """The same by ops that a tracer can see. torch runs them, and its watchdog sees them."""
+class CheckedExchange(Exchange):
+    """In debug mode: the ranks compare where they are, and then use the group's exchange."""
 
-    def __init__(self, group: Group, name: str | None) -> None:
-        self.group, self.name, self.link = group, name, None
+    def __init__(self, inner: Exchange, layer_name: str | None) -> None:
+        super().__init__(inner.group, inner.device, inner.watch)
+        self._inner, self._layer_name = inner, layer_name
 
-    def all_reduce(self, sums: Tensor, direction: int) -> Tensor:
-        if type(sums) is not Tensor:
-            return traceable_all_reduce(sums, self.group)
-        # A dispatch mode on one rank must not take that rank to another exchange.
-        return Exchange(self.group, self.name, sums, None).all_reduce_alone(sums, direction)
+    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+        if debug.watcher is not None:
+            debug.watcher(self.group, self._layer_name, DIRECTIONS[direction], sums.numel() // 2)
+        return self._inner.all_reduce(sums, direction, layer)

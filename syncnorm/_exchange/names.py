@@ -15,6 +15,10 @@ from .._torch.modules import BatchNormBase
 DIRECTIONS = "closed", "forward", "backward", "double backward"  # As the kernels number them.
 
 
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def _has_tensor_at(layer: nn.Module, address: int) -> bool:
     tensors = [getattr(layer, name, None) for name in ("running_mean", "weight")]
     with contextlib.suppress(RuntimeError):  # A tensor may have no address.

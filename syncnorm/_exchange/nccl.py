@@ -15,15 +15,13 @@ from torch import Tensor
 
 from .._torch import cuda
 from .._torch.distributed import communicator_getter, nccl_backend
+from .exchange import Exchange, UnavailableError
 from .groups import Group
+from .watchdog import Watch
 
 _FLOAT64, _SUM, _IN_PROGRESS = 8, 0, 7
 # torch does these around each call, so a job that asks for them must go through torch.
 _TORCH_FEATURES = "TORCH_NCCL_BLOCKING_WAIT", "TORCH_NCCL_NAN_CHECK"
-
-
-class UnavailableError(Exception):
-    """Why an exchange cannot be used."""
 
 
 def is_set(variable: str) -> bool:
@@ -48,37 +46,37 @@ def _library() -> Any:
     return library
 
 
-class Direct:
-    def __init__(self, group: Group) -> None:
-        backend = nccl_backend(group)
-        if backend is None:
+class NcclExchange(Exchange):
+    name = "nccl"
+
+    def __init__(self, group: Group, device: int, watch: Watch) -> None:
+        super().__init__(group, device, watch)
+        if nccl_backend(group) is None:
             raise UnavailableError("the group's backend is not a plain ProcessGroupNCCL")
-        communicator = communicator_getter(backend)
+        communicator = communicator_getter(group)
         if communicator is None:
             raise UnavailableError("this torch gives no access to the group's communicator")
         if variable := next(filter(is_set, _TORCH_FEATURES), None):
             raise UnavailableError(f"{variable} is set")
         # It is asked at each call, since it raises once the group is aborted or destroyed.
-        self.communicator = communicator
+        self._communicator = communicator
         self._all_reduce = _library().ncclAllReduce
 
-    def all_reduce(self, sums: Tensor) -> bool:
-        """False if this device has no communicator yet: torch's first call makes it."""
-        communicator = self.communicator()
-        if not communicator:
-            return False
-        at, stream = sums.data_ptr(), cuda.current_stream(sums.get_device())
-        result = self._all_reduce(at, at, sums.numel(), _FLOAT64, _SUM, communicator, stream)
-        if result:
+    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+        communicator = self._communicator()
+        if not communicator:  # torch's first call on this device makes it.
+            return super().all_reduce(sums, direction, layer)
+        at, stream = sums.data_ptr(), cuda.current_stream(self.device)
+        if result := self._all_reduce(at, at, sums.numel(), _FLOAT64, _SUM, communicator, stream):
             self._finish(result)
-        return True
+        return sums
 
     def _finish(self, result: int) -> None:
         """A communicator that does not block enqueues the call later. The next kernel must wait."""
         state = c_int(result)
         while state.value == _IN_PROGRESS:
             os.sched_yield()
-            failure = _library().ncclCommGetAsyncError(c_void_p(self.communicator()), byref(state))
+            failure = _library().ncclCommGetAsyncError(c_void_p(self._communicator()), byref(state))
             state.value = failure or state.value
         if state.value:
             reason = _library().ncclGetErrorString(state).decode()

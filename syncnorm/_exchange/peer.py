@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from .._backend import cuda_backend
-from .._torch.distributed import store_of, timeout_of
+from .._torch.distributed import communicator_getter, store_of, timeout_of
 from . import groups, names
 from .debug import CAUSES, RankMismatchError
+from .exchange import Exchange, UnavailableError
 from .groups import Group
-from .nccl import UnavailableError
+from .watchdog import Watch
 
 _TRIAL_SECONDS = 10  # The ranks have just met, so only a broken link takes this long.
 _MARGIN_SECONDS = 10  # The kernel outwaits the watchdog, which ends the job before it gives up.
@@ -79,10 +80,15 @@ def decline(group: Group, exchange: str) -> None:
     Ballot(group).post("offer", {"objection": f"SYNCNORM_EXCHANGE is {exchange!r}"})
 
 
-class Peer:
+class PeerExchange(Exchange):
     """Raises `UnavailableError` on all ranks of the group, or on none."""
 
-    def __init__(self, group: Group, device: int) -> None:
+    name = "peer"
+
+    def __init__(self, group: Group, device: int, watch: Watch) -> None:
+        super().__init__(group, device, watch)
+        # It raises once the group is aborted or destroyed.
+        self._check_group = communicator_getter(group) or int
         _free_what_is_closed(0)
         ballot = Ballot(group)
         self._ranks = ballot.ranks
@@ -101,6 +107,7 @@ class Peer:
             raise
         self._status = port.status
         self.probe(timeout_of(group))
+        watch.probe = weakref.WeakMethod(self.probe)
         weakref.finalize(self, _release, ports, ballot).atexit = False
 
     def _offer(self, ballot: Ballot, device: int, ports: list[Any]) -> tuple[str, str]:
@@ -124,15 +131,12 @@ class Peer:
                 raise UnavailableError("a trial exchange through peer memory failed")
         port.status.is_heard = 0
 
-    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> None:
+    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+        self._check_group()
         if self._status.fault:
             self._raise()
-        if sums.get_device() != self._port.device:
-            raise RuntimeError(
-                f"SYNCNORM_EXCHANGE=peer serves one GPU of each rank, here cuda:{self._port.device}"
-                f", but this layer is on {sums.device}"
-            )
         self._port.all_reduce(sums, direction, layer)
+        return sums
 
     def _raise(self) -> NoReturn:
         with self._lock:

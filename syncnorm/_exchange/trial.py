@@ -1,6 +1,5 @@
 """Verifies and times one exchange on the user's own machines, for `python -m syncnorm.check`."""
 
-import functools
 import time
 from collections.abc import Callable, Mapping
 
@@ -8,10 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .exchange import FORWARD, Exchange
+from .choice import CPU, set_up
+from .exchange import FORWARD, UnavailableError
 from .groups import Group
-from .link import Link
-from .nccl import UnavailableError
 
 CHANNELS = 256
 _WIDTHS = 3, 129, 513, 4097, 9001
@@ -21,19 +19,15 @@ _BATCH = 20
 
 def run(group: Group, device: torch.device, name: str) -> tuple[float, int]:
     """The seconds that a call takes on the slowest rank, and the number of sums verified."""
-    exchange = Exchange(group, None, torch.empty(0, device=device), None)
-    if device.type == "cuda":
-        exchange.link = link = Link(group, device.index, name)
-        if _largest(group, device, link.exchange != name):
-            raise UnavailableError(link.obstacle or "another rank cannot use it")
-    verified = _verify(
-        group, device, functools.partial(exchange.all_reduce_alone, direction=FORWARD)
-    )
+    exchange = set_up(group, CPU if device.type == "cpu" else device.index, name)
+    if _largest(group, device, exchange.name != name):
+        raise UnavailableError(exchange.obstacle or "another rank cannot use it")
+    verified = _verify(group, device, lambda sums: exchange.all_reduce_alone(sums, FORWARD, 0))
     sums, times = torch.zeros(2 * CHANNELS + 1, dtype=torch.float64, device=device), []
     for _ in range(3):
         start = time.perf_counter()
         for _ in range(_BATCH):
-            exchange.all_reduce(sums, FORWARD)
+            exchange.all_reduce(sums, FORWARD, 0)
         sums[0].item()
         times.append((time.perf_counter() - start) / _BATCH)
     return _largest(group, device, min(times)), verified

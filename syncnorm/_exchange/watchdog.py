@@ -43,8 +43,8 @@ class Watch:
         self._group = weakref.ref(group)
         self.slots: dict[int, int] = {}
         self._ages: dict[int, float] = {}
-        # Another look at the group's exchange. It gets the timeout, and may add to the message.
-        self.probe: Callable[[float], str] = lambda _: ""
+        # A weak reference to the exchange's own look. That gets the timeout, and returns a detail.
+        self.probe: Callable[[], Callable[[float], str] | None] = lambda: None
         with _lock:
             if not any(thread.name == __name__ for thread in threading.enumerate()):
                 threading.Thread(target=_watch, name=__name__, daemon=True).start()
@@ -59,7 +59,7 @@ class Watch:
         if group is None:
             return
         timeout = timeout_of(group)
-        detail = self.probe(timeout)
+        detail = probe(timeout) if (probe := self.probe()) else ""
         for address in tuple(self.slots.values()):
             slot = Slot.from_address(address)
             is_same = slot.direction and slot.is_seen

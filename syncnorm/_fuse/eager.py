@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .._batch_norm.call import Inputs, Options
+from .._batch_norm.call import Options
 from .._batch_norm.functional import batch_norm, batch_norm_node
 from .._torch import dynamo
 from .._torch.distributed import group_named
@@ -71,6 +71,6 @@ def _bind_options(graph: fx.Graph) -> None:
 
 def _bound(options: Options, name: str | None) -> Callable[..., Tensor]:
     def norm(group: Any, *tensors: Any) -> Tensor:
-        return batch_norm(Inputs(*tensors), options, group, name)
+        return batch_norm(tensors, options, group, name)
 
     return norm

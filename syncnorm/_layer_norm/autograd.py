@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._backend import warn_of_formulas
 from .._gate import is_beyond_kernels
+from .._plan_cache import record
 from .._torch.tensors import may_have_tangents
 from . import formulas, ops
 from .call import Incoming, Inputs, Saved, Spec, Types
@@ -28,7 +29,7 @@ class LayerNormFunction(torch.autograd.Function):
         plan: Plan,
     ) -> tuple[Tensor | None, ...]:
         seed = plan.steps.draw_seed() if plan.drops else None
-        inputs = Inputs(input, residual, weight, bias, input_bias)
+        inputs = record(Inputs, (input, residual, weight, bias, input_bias))
         output, z, mask, stats = plan.steps.forward(inputs, seed)
         ctx.save_for_backward(input if z is None else z, weight, stats)
         ctx.call = plan, seed  # No hook sees the seed, since one that rounds would change the mask.
@@ -41,16 +42,20 @@ class LayerNormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         plan, seed = ctx.call
-        saved, (grad_output, grad_z, _, _) = Saved(*ctx.saved_tensors), gradients
+        saved, (grad_output, grad_z, _, _) = record(Saved, ctx.saved_tensors), gradients
         needs, is_shared = plan.needs(ctx.needs_input_grad[:5])
         if grad_output is None:  # Only z was used.
             spec = plan.spec
             grad_output = torch.zeros(spec.shape, dtype=spec.types.input, device=spec.device)
             needs = needs._replace(weight=None, bias=None)
 
-        incoming, needs_formulas = Incoming(grad_output, grad_z), torch.is_grad_enabled()
+        incoming, needs_formulas = record(Incoming, (grad_output, grad_z)), torch.is_grad_enabled()
         tensors, is_eager = (*incoming, *saved), type(plan) is EagerPlan
-        if not is_eager or may_have_tangents() or not plan.backward_gate(grad_z).knows(tensors):
+        if (
+            not is_eager
+            or may_have_tangents()
+            or not plan.backward_gates[grad_z is not None].knows(tensors)
+        ):
             if is_beyond_kernels(tensors, is_eager):
                 warn_of_formulas(grad_output)
                 needs_formulas = True

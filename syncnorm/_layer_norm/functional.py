@@ -10,8 +10,8 @@ from .._backend import on_device_of, warn_of_formulas
 from .._checks import check_distribution
 from .._plan_cache import PlanCache
 from .._torch.private import direct_apply
-from .._torch.tensors import call_through, overriding
-from .._torch.tracing import Route, is_really_exporting, is_unwatched, route
+from .._torch.tensors import call_through, may_have_tangents, overriding
+from .._torch.tracing import Route, is_really_exporting, route
 from . import formulas
 from .autograd import LayerNormFunction
 from .call import Inputs, Options, Spec
@@ -46,30 +46,28 @@ def dropout_residual_layer_norm(
     (`return_mask`), and the mean and rstd of each row (`return_stats`). See
     `FusedDropoutResidualLayerNorm` for the other arguments.
     """
-    inputs = Inputs(input, residual, weight, bias, input_bias)
-    options = Options(
-        p, eps, training, mode, prenorm, residual_in_fp32, rms, return_mask, return_stats
-    )
+    inputs = input, residual, weight, bias, input_bias
+    options = p, eps, training, mode, prenorm, residual_in_fp32, rms, return_mask, return_stats
     results = layer_norm(inputs, options)
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def layer_norm(inputs: Inputs, options: Options) -> list[Tensor]:
-    """The results that the options ask for."""
+def layer_norm(inputs: Any, options: Any) -> list[Tensor]:
+    """The results that the options ask for. The arguments are the records, or plain tuples of
+    their fields, which are quicker to make."""
     if is_dynamo_compiling():  # It traces up to here, and records the rest as one node.
         if is_really_exporting():
-            return _with_torch_ops(inputs, options, Route.TORCH_OPS)
+            return _with_torch_ops(Inputs(*inputs), Options(*options), Route.TORCH_OPS)
         return layer_norm_node((*inputs,), (*options,))
-    if is_unwatched():
-        plan = _plans.find(inputs, (options, _is_for_backward(inputs)))
-        if plan is not None:
-            return _asked_for(_apply(*inputs, plan), options)
-    return _new_call(inputs, options)
+    plan = None if may_have_tangents() else _plans.find(inputs, (options, _is_for_backward(inputs)))
+    if plan is None:
+        return _new_call(Inputs(*inputs), Options(*options))
+    return _asked_for(_apply(*inputs, plan), plan.spec.options)
 
 
 @allow_in_graph
 def layer_norm_node(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> list[Tensor]:
-    return layer_norm(Inputs(*inputs), Options(*options))
+    return layer_norm(inputs, options)
 
 
 def _new_call(inputs: Inputs, options: Options) -> list[Tensor]:
@@ -77,7 +75,7 @@ def _new_call(inputs: Inputs, options: Options) -> list[Tensor]:
     if way in (Route.TORCH_OPS, Route.FORMULAS):
         return _with_torch_ops(inputs, options, way)
     if subclassed := overriding(inputs):
-        return call_through(subclassed, lambda *t: layer_norm(Inputs(*t), options), inputs)
+        return call_through(subclassed, lambda *t: layer_norm(t, options), inputs)
     check_arguments(inputs, options)
     spec = Spec.of(inputs, options, _is_for_backward(inputs))
     if way is Route.CUSTOM_OPS:
@@ -85,11 +83,11 @@ def _new_call(inputs: Inputs, options: Options) -> list[Tensor]:
     with on_device_of(inputs.input):
         plan = prepare(spec)
         admitted = Inputs(*plan.gate.admit(inputs))
-        _plans.add(admitted, (options, spec.for_backward), plan)
+        _plans.add(admitted, (options, spec.for_backward), plan, plan.gate)
         return _asked_for(_apply(*admitted, plan), options)
 
 
-def _is_for_backward(inputs: Inputs) -> bool:
+def _is_for_backward(inputs: tuple[Any, ...]) -> bool:
     for tensor in inputs:
         if getattr(tensor, "requires_grad", None) is True:
             return torch.is_grad_enabled()

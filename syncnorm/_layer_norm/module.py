@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from .._torch.modules import tables
 from .._torch.tracing import needs_torch_ops
-from .call import Inputs, Options
 from .checks import check_settings
 from .functional import layer_norm
 
@@ -84,40 +83,39 @@ class FusedDropoutResidualLayerNorm(nn.Module):
         shift: Tensor | None = (
             parameters["input_bias"] if "input_bias" in parameters else self.input_bias
         )
-        shape = self.normalized_shape
-        dims = len(shape)
-        if isinstance(input, Tensor) and not needs_torch_ops(input):
-            if input.shape[-dims:] != shape:
-                raise ValueError(
-                    f"input has shape {tuple(input.shape)}, which does not end in "
-                    f"normalized_shape {shape}"
-                )
-            if dims > 1 and isinstance(residual, Tensor) and residual.shape != input.shape:
-                raise ValueError(
-                    f"residual has shape {tuple(residual.shape)}; expected {tuple(input.shape)}, "
-                    "the input's shape"
-                )
-        if dims > 1:
-            input = torch.flatten(input, -dims)
-            residual, weight, bias, shift = (
-                None if t is None else torch.flatten(t, -dims)
-                for t in (residual, weight, bias, shift)
-            )
-        options = Options(
-            p=self.p,
-            eps=self.eps,
-            training=self.training,
-            mode=self.mode,
-            prenorm=self.prenorm,
-            residual_in_fp32=self.residual_in_fp32,
-            rms=self.rms,
-            return_mask=False,
-            return_stats=False,
-        )
-        results = layer_norm(Inputs(input, residual, weight, bias, shift), options)
-        if dims > 1:
-            results = [tensor.unflatten(-1, shape) for tensor in results]
+        # The fields of `Options` and `Inputs`.
+        options = (
+            self.p, self.eps, self.training, self.mode, self.prenorm, self.residual_in_fp32,
+            self.rms, False, False,
+        )  # fmt: skip
+        inputs, shape = (input, residual, weight, bias, shift), self.normalized_shape
+        if weight is None or len(shape) > 1:  # Otherwise the weight's own check is enough.
+            self._check_shapes(input, residual)
+        if len(shape) > 1:
+            flat = tuple(None if t is None else torch.flatten(t, -len(shape)) for t in inputs)
+            results = [each.unflatten(-1, shape) for each in layer_norm(flat, options)]
+        else:
+            try:
+                results = layer_norm(inputs, options)
+            except ValueError:
+                self._check_shapes(input, None)
+                raise
         return tuple(results) if self.prenorm else results[0]
+
+    def _check_shapes(self, input: Tensor, residual: Tensor | None) -> None:
+        shape = self.normalized_shape
+        if not isinstance(input, Tensor) or needs_torch_ops(input):
+            return
+        if input.shape[-len(shape) :] != shape:
+            raise ValueError(
+                f"input has shape {tuple(input.shape)}, which does not end in "
+                f"normalized_shape {shape}"
+            )
+        if isinstance(residual, Tensor) and residual.shape != input.shape:
+            raise ValueError(
+                f"residual has shape {tuple(residual.shape)}; expected {tuple(input.shape)}, "
+                "the input's shape"
+            )
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError(

@@ -3,8 +3,6 @@
 import functools
 from math import prod
 
-from torch import Tensor
-
 from .._backend import cuda_backend
 from .._checks import accumulator
 from .._gate import Form, Gate, vector
@@ -57,7 +55,7 @@ class EagerPlan(Plan):
                 "input_bias": vector(width, types.input_bias),
             },
         )
-        self._backward_gates = [
+        self.backward_gates = [  # Without and with a gradient for z.
             Gate(
                 spec.device,
                 {
@@ -71,11 +69,8 @@ class EagerPlan(Plan):
             for grad_z in (None, z)
         ]
 
-    def backward_gate(self, grad_z: Tensor | None) -> Gate:
-        return self._backward_gates[grad_z is not None]
-
     def admit_backward(self, incoming: Incoming, saved: Saved) -> tuple[Incoming, Saved]:
-        gate, tensors = self.backward_gate(incoming.grad_z), (*incoming, *saved)
+        gate, tensors = self.backward_gates[incoming.grad_z is not None], (*incoming, *saved)
         if gate.knows(tensors):
             return incoming, saved
         admitted = gate.admit(tensors)

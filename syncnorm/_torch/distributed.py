@@ -29,8 +29,9 @@ def nccl_backend(group: Any) -> Any:
     return backend if type(backend) is getattr(dist, "ProcessGroupNCCL", None) else None
 
 
-def communicator_getter(backend: Any) -> Callable[[], int] | None:
+def communicator_getter(group: Any) -> Callable[[], int] | None:
     """It gives the communicator for the current device, or 0, and raises if that is aborted."""
+    backend = nccl_backend(group)
     try:
         return backend._comm_ptr if type(backend._comm_ptr()) is int else None
     except _CHANGED:

@@ -29,12 +29,12 @@ is_jit_tracing = _getter("_C._is_tracing", bool, torch.jit.is_tracing)
 count_dispatch_modes = _getter("_C._len_torch_dispatch_stack", int, lambda: 0)
 under_functorch = _getter("_C._are_functorch_transforms_active", bool, lambda: False)
 
-_graph_task = _getter("_C._current_graph_task_id", int, lambda: 0 if ModuleTracker().is_bw else -1)
+graph_task = _getter("_C._current_graph_task_id", int, lambda: 0 if ModuleTracker().is_bw else -1)
 
 
 def in_backward() -> bool:
     """Whether this thread is inside a backward pass, as when checkpointing runs a forward again."""
-    return _graph_task() != -1
+    return graph_task() != -1
 
 
 # Autograd numbers its nodes in the order in which each thread makes them.
@@ -66,7 +66,8 @@ def _describe(tensor: Tensor) -> tuple[Any, ...]:
     except RuntimeError:  # It is nested, or has no storage.
         return ()
     autocast = torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
-    return memory, autocast, tensor.dtype, tensor.device, tensor.requires_grad
+    watchers = count_dispatch_modes(), under_functorch(), is_jit_tracing()
+    return memory, autocast, watchers, tensor.dtype, tensor.device, tensor.requires_grad
 
 
 class _PlainGuard:
@@ -84,6 +85,11 @@ def _guard(make: Function, *tensors: Tensor) -> Callable[..., bool]:
 def _tells_tensors_apart(make: Function) -> bool:
     square = torch.empty(2, 2, device="cpu", dtype=torch.float32)
     check = _guard(make, square)
+    with torch.inference_mode(
+        not torch.is_inference_mode_enabled()
+    ):  # It changes the dispatch keys.
+        if check(square):
+            return False
     return check(square.clone()) and not any(map(check, (square.T, square[:1], square.double())))
 
 
@@ -91,7 +97,7 @@ _TensorGuards = private("_C._dynamo.guards.TensorGuards", _PlainGuard, _tells_te
 
 
 def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
-    """A test of whether other tensors are like these in all but values, in the same autocast.
+    """A test of whether other tensors are like these in all but values, under the same modes.
 
     It is one call into C++, where reading the attributes from Python takes a tenth of a layer's
     time.
@@ -99,17 +105,24 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
     return _guard(_TensorGuards, *tensors)
 
 
-class _Pass(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: int) -> int:
-        return value
+def _unwrap(function: type[torch.autograd.Function]) -> Function:
+    vars(function)["_backward_cls"].apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def _can_unwrap(_: object) -> bool:
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    # Without a backward pass, which would start autograd's threads: a process may yet fork.
+    with torch.inference_mode(False), torch.enable_grad():
+        output = _unwrap(Double)(torch.ones((), device="cpu", requires_grad=True))
+    return output.item() == 2 and output.grad_fn.apply(3) == 6
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Function:
-    """`function.apply` without its Python wrapper, which serves functorch and takes 5 to 10 µs."""
-    works = private("_C._FunctionBase", bool, lambda _: _bare_apply(_Pass)(7) == 7) is not bool
-    return _bare_apply(function) if works else function.apply
-
-
-def _bare_apply(function: type[torch.autograd.Function]) -> Function:
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    """`function.apply` without the Python wrappers of both directions, which serve functorch and
+    look the methods up. They take a twentieth of a layer's host time."""
+    is_possible = private("_C._FunctionBase", bool, _can_unwrap) is not bool
+    return _unwrap(function) if is_possible else function.apply

@@ -12,10 +12,21 @@ from torch.overrides import handle_torch_function, has_torch_function
 from .private import private
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
+_PROBE = torch.empty(2, device="cpu")
 
 # Autograd's zeros that have no memory. Without this call they are refused, like freed tensors.
 is_lazy_zeros = private(
     "Tensor._is_zerotensor", lambda _: False, lambda ask: ask(torch.empty(0)) is False
+)
+
+
+def _storage_address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+# It is 0 once the storage is freed. The public form makes a Python object for each new storage.
+storage_address = private(
+    "_C._data_address", _storage_address, lambda get: get(_PROBE[1:]) == _storage_address(_PROBE)
 )
 
 

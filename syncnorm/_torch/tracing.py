@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import assume_constant_result, is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 
 from . import tensors
-from .private import count_dispatch_modes, is_jit_tracing, under_functorch
+from .private import count_dispatch_modes, graph_task, is_jit_tracing, under_functorch
 
 
 class Route(enum.Enum):
@@ -26,7 +27,7 @@ def is_really_exporting() -> bool:
 
 
 def is_unwatched() -> bool:
-    """Whether plain tensors take the eager route. This is the quick form of `route`."""
+    """Whether plain tensors take the eager route. It is `route` for a whole model."""
     return not (
         count_dispatch_modes()
         or is_exporting()
@@ -34,6 +35,12 @@ def is_unwatched() -> bool:
         or under_functorch()
         or tensors.may_have_tangents()
     )
+
+
+def is_plain_pass() -> bool:
+    """Whether this is neither a checkpoint's second pass nor forward-mode AD. All else that
+    `route` looks for shows in the dispatch keys, which the gate's guards compare."""
+    return graph_task() == -1 and getattr(forward_ad, "_current_level", 0) == -1
 
 
 def needs_torch_ops(input: object) -> bool:

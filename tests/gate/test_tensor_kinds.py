@@ -52,7 +52,6 @@ READABLE = {
 }
 UNBACKED = {
     "freed": freed,
-    "shrunk": lambda t: freed(t, 8),
     "freed, with an offset": lambda t: (
         v := torch.cat([t, t])[len(t) :],
         v.untyped_storage().resize_(0),
@@ -177,6 +176,13 @@ def test_argument_without_memory_is_refused(device, name, role, kind):
     except ValueError as error:
         message = str(error)
     assert message.startswith(f"{role} has no memory")
+
+
+@each_call
+def test_shrunk_storage_is_refused_by_the_full_check(device, call):
+    tensors = call.tensors(device)
+    with pytest.raises(ValueError, match="input has no memory"):
+        call.ours(**tensors | {"input": freed(tensors["input"][:2], 8), "residual": None})
 
 
 @pytest.mark.parametrize("role", ["weight", "gradient"])

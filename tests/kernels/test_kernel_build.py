@@ -31,7 +31,7 @@ FEATURES = [  # Training, activation, residual, in place.
 def assert_fields(name, record):
     """C++ that compiles only if the struct has these members, at these offsets."""
     lines, codes = [f"static_assert(sizeof({name}) == {arguments.layout(record).size});"], "@"
-    for member, code in arguments.members(record):
+    for _, member, code, _ in arguments.members(record):
         codes += code
         size = struct.calcsize(code)
         lines.append(f"static_assert(sizeof((({name}*)0)->{member}) == {size});")

@@ -13,10 +13,10 @@ from syncnorm._layer_norm import call as layer_norm
 from syncnorm._torch import cuda
 from syncnorm.cuda.batch_norm import steps as batch_norm_steps
 from syncnorm.cuda.layer_norm import steps as layer_norm_steps
-from syncnorm.cuda.runtime.arguments import layout
+from syncnorm.cuda.runtime.arguments import binder, layout
 
 GPU, STREAM, COUNTERS, PARTIALS = torch.device("cuda", 0), 77, 1000, 2000
-TICKET = 3000, 4000
+SLOT, LAYER = 3000, 4000
 
 
 @pytest.fixture
@@ -27,12 +27,13 @@ def launches(monkeypatch):
         def __init__(self, program, entry, record, *_):
             self.entry, self.record = entry, record
 
-        def launch(self, grid, stream, arguments):
-            assert type(arguments) is self.record and stream == STREAM and min(grid) >= 1
-            packed = layout(self.record).pack(*arguments)
-            recorded.append(
-                (self.entry, self.record(*layout(self.record).unpack(packed))._asdict())
-            )
+        def bind(self, grid, **fixed):
+            def start(stream, packed):
+                assert stream == STREAM and min(grid) >= 1
+                fields = self.record(*layout(self.record).unpack(packed))._asdict()
+                recorded.append((self.entry, fields))
+
+            return binder(self.record, frozenset(fixed))(start, **fixed)
 
     def forget_kernels():
         for module in (batch_norm_steps, layer_norm_steps):
@@ -56,7 +57,7 @@ def launches(monkeypatch):
 def assert_launched(launches, entry, unchecked=(), **expected):
     """A field that is not named must be 0."""
     name, fields = launches.pop(0)
-    expected |= {"slot": TICKET[0], "layer": TICKET[1]} if "geometry" in fields else {}
+    expected |= {"slot": SLOT, "layer": LAYER * ("stats" in entry)} if "geometry" in fields else {}
     assert name == entry and expected.keys() <= fields.keys()
     for field in fields.keys() - {"geometry", *unchecked}:
         value = expected.get(field)
@@ -74,14 +75,14 @@ def test_batch_norm(launches, activation, training):
     spec = batch_norm.Spec.of(inputs, options, True, False)._replace(device=GPU)
     steps, scratch = batch_norm_steps.CudaSteps(spec), {"counters": COUNTERS, "partials": PARTIALS}
 
-    sums = steps.local_stats(inputs, TICKET) if training else None
+    sums = steps.local_stats(inputs, SLOT, LAYER) if training else None
     if training:
         counted = {"input": input, "sums": sums, "num_batches_tracked": batches}
         assert_launched(launches, "local_stats_columns", **scratch, **counted)
-    output, statistics, bits = steps.affine(inputs, sums, TICKET)
+    output, statistics, bits = steps.affine(inputs, sums, SLOT)
     assert (bits is not None) == (activation == "leaky_relu")
     layer = {"weight": weight, "bias": bias, "eps": 0.125, "negative_slope": 0.5}
-    layer["statistics"] = sums if training else statistics.running
+    layer["statistics"] = statistics
     assert_launched(
         launches, "affine_columns", **layer, input=input, residual=residual, output=output,
         open_bits=bits, running_mean=mean, running_var=var, momentum=0.25, skip_nonfinite=1,
@@ -89,7 +90,7 @@ def test_batch_norm(launches, activation, training):
 
     saved = batch_norm.Saved(input, None, weight, bias, None if training else residual, bits)
     local = steps.backward_stats(
-        grad, saved, statistics, batch_norm.Needs(True, True, training, True), TICKET
+        grad, saved, statistics, batch_norm.Needs(True, True, training, True), SLOT, LAYER
     )
     assert (local.bias is not None) == training
     assert_launched(
@@ -97,7 +98,7 @@ def test_batch_norm(launches, activation, training):
         residual=saved.residual, open_bits=bits, sums=local.sums, grad_weight=local.weight,
         grad_bias=local.bias, grad_residual=local.g,
     )  # fmt: skip
-    grad_input = steps.backward_data(local.g, saved, statistics, local.sums, TICKET)
+    grad_input = steps.backward_data(local.g, saved, statistics, local.sums, SLOT)
     assert_launched(
         launches, "backward_data_columns", **layer, grad_output=local.g, saved=input,
         sums=local.sums, grad_input=grad_input,

@@ -103,7 +103,7 @@ def test_first_use_of_a_kernel_on_a_new_thread():
     other = channels_last(x)
     syncnorm._batch_norm.functional.prepare.cache_clear()
     layer(x, activation="mish"), dropout_residual_layer_norm(rows)
-    syncnorm.cuda.batch_norm.steps._kernels.cache_clear()
+    syncnorm.cuda.batch_norm.steps._kernel.cache_clear()
     with ThreadPoolExecutor(1) as pool:
         assert_close(pool.submit(layer, other, activation="mish").result(), exact.output[0])
     narrower = rows[:, :12280].contiguous()

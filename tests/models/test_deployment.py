@@ -53,7 +53,9 @@ TRACERS = [
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_traced_model_computes_the_same_on_other_input(device, kind, tracer):
     model, exact = make(kind, device)
-    traced = tracer(model, random(2, 3, 6, 8, device=device))
+    sample = random(2, 3, 6, 8, device=device)
+    model(sample)  # A plan for these tensors must not take the call from the tracer.
+    traced = tracer(model, sample)
     x = random(5, 3, 6, 8, device=device, seed=1)
     assert_close(traced(x), exact(x.double()))
 

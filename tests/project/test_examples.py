@@ -75,7 +75,7 @@ def test_check_notices_wrong_results(module, monkeypatch, capsys):
 def test_check_notices_wrong_sums(monkeypatch, capsys):
     from syncnorm._exchange.exchange import Exchange
 
-    monkeypatch.setattr(Exchange, "all_reduce_alone", lambda _, sums, direction: sums.float())
+    monkeypatch.setattr(Exchange, "all_reduce_alone", lambda _, sums, *where: sums.float())
     monkeypatch.setattr(sys, "argv", ["check", "--device", "cpu"])
     with pytest.raises(SystemExit, match="1"):
         runpy.run_module("syncnorm.check", run_name="__main__")

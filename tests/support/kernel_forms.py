@@ -7,7 +7,7 @@ import torch.distributed as dist
 from peer_ranks import LAST_EPOCH, set_epoch
 
 import syncnorm
-from syncnorm._exchange.link import link_of
+from syncnorm._exchange.choice import exchange_of
 from syncnorm.functional import dropout_residual_layer_norm
 
 BATCH_NORM_SHAPES = [
@@ -44,7 +44,7 @@ def exchanges():
     """The watchdog's tickets, and the peer kernel with one rank, across the wrap of its epoch."""
     os.environ["SYNCNORM_EXCHANGE"] = "peer"
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    set_epoch(link_of(dist.group.WORLD, 0)._peer._port, LAST_EPOCH - 4)
+    set_epoch(exchange_of(dist.group.WORLD, 0)._port, LAST_EPOCH - 4)
     for channels in (3, 600, 2500):
         layer = syncnorm.SyncBatchNorm(channels, process_group=dist.group.WORLD).cuda()
         x = tensor((9, channels), torch.float32)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from job import join
 
-from syncnorm._exchange.link import link_of
+from syncnorm._exchange.choice import exchange_of
 
 
 def run_case(case, job):
@@ -54,7 +54,7 @@ def main(path, folder, *names):
                 os._exit(1)
             Path(folder, f"{name}.done").touch()
         if os.environ["SYNCNORM_EXCHANGE"] == "peer":
-            assert link_of(dist.group.WORLD, device.index).exchange == "peer"
+            assert exchange_of(dist.group.WORLD, device.index).name == "peer"
 
 
 if __name__ == "__main__":

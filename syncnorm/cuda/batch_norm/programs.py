@@ -7,13 +7,13 @@ import torch
 from ..._batch_norm.call import Spec
 from ..._checks import accumulator
 from ..exchange.tickets import TicketField
-from ..runtime.arguments import Double, Int64, Pointer, layout
+from ..runtime.arguments import Data, Double, Int64, Pointer, layout
 from ..runtime.compiler import Program
 from . import tiling
 
 PackedGeometry = Annotated[bytes, f"{layout(tiling.Geometry).size}s"]
 ScratchPointer = Annotated[Pointer, "scratch"]
-LayerPointer = Annotated[Pointer, "layer"]
+LayerData = Annotated[Data, "layer"]
 LayerDouble = Annotated[Double, "layer"]
 
 
@@ -23,27 +23,27 @@ class LocalStats(NamedTuple):
     layer: TicketField
     counters: ScratchPointer
     partials: ScratchPointer
-    input: Pointer
-    sums: Pointer
-    num_batches_tracked: Pointer
+    input: Data
+    sums: Data
+    num_batches_tracked: Data
 
 
 class Affine(NamedTuple):
     geometry: PackedGeometry
     slot: TicketField
     layer: TicketField
-    statistics: LayerPointer
-    weight: LayerPointer
-    bias: LayerPointer
+    statistics: LayerData
+    weight: LayerData
+    bias: LayerData
     eps: LayerDouble
     negative_slope: LayerDouble
-    input: Pointer
-    residual: Pointer
-    output: Pointer
-    open_bits: Pointer
-    running_mean: Pointer
-    running_var: Pointer
-    num_batches_tracked: Pointer
+    input: Data
+    residual: Data
+    output: Data
+    open_bits: Data
+    running_mean: Data
+    running_var: Data
+    num_batches_tracked: Data
     lost_channel: Pointer
     momentum: Double
     skip_nonfinite: Int64
@@ -55,34 +55,34 @@ class BackwardStats(NamedTuple):
     layer: TicketField
     counters: ScratchPointer
     partials: ScratchPointer
-    statistics: LayerPointer
-    weight: LayerPointer
-    bias: LayerPointer
+    statistics: LayerData
+    weight: LayerData
+    bias: LayerData
     eps: LayerDouble
     negative_slope: LayerDouble
-    grad_output: Pointer
-    saved: Pointer
-    residual: Pointer
-    open_bits: Pointer
-    sums: Pointer
-    grad_weight: Pointer
-    grad_bias: Pointer
-    grad_residual: Pointer
+    grad_output: Data
+    saved: Data
+    residual: Data
+    open_bits: Data
+    sums: Data
+    grad_weight: Data
+    grad_bias: Data
+    grad_residual: Data
 
 
 class BackwardData(NamedTuple):
     geometry: PackedGeometry
     slot: TicketField
     layer: TicketField
-    statistics: LayerPointer
-    weight: LayerPointer
-    bias: LayerPointer
+    statistics: LayerData
+    weight: LayerData
+    bias: LayerData
     eps: LayerDouble
     negative_slope: LayerDouble
-    grad_output: Pointer
-    saved: Pointer
-    sums: Pointer
-    grad_input: Pointer
+    grad_output: Data
+    saved: Data
+    sums: Data
+    grad_input: Data
 
 
 RECORDS = {

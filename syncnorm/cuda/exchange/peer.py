@@ -34,7 +34,7 @@ class Arguments(NamedTuple):
     length: Int32
     rank: Int32
     ranks: Int32
-    padding: Int32 = 0
+    padding: Int32
 
 
 class Status(ctypes.Structure):
@@ -71,8 +71,11 @@ class Port:
         self.connect([*self._opened[: self.rank], self.inbox, *self._opened[self.rank :]])
 
     def connect(self, inboxes: Sequence[int]) -> None:
-        self._ranks = len(inboxes)
-        self._inboxes = struct.pack(f"{len(inboxes)}P", *inboxes)
+        fixed = {"status": self._status_at, "rank": self.rank, "ranks": len(inboxes), "padding": 0}
+        packed = struct.pack(f"{len(inboxes)}P", *inboxes)
+        self._launches = [  # By the number of blocks, less one.
+            self._kernel.bind((blocks + 1, 1), inboxes=packed, **fixed) for blocks in range(_BLOCKS)
+        ]
 
     def all_reduce(self, sums: Tensor, direction: int, layer: int) -> None:
         stream, start, total = launch_stream(self.device), sums.data_ptr(), sums.numel()
@@ -82,18 +85,14 @@ class Port:
         if is_capturing:
             self._lend(stream)
         for first in range(0, total, CAPACITY):
-            count = min(CAPACITY, total - first)
-            record = Arguments(
-                inboxes=self._inboxes,
-                status=self._status_at,
+            length = min(CAPACITY, total - first)
+            self._launches[(length - 1) // _BLOCK_VALUES](
+                stream,
                 values=start + 8 * first,
                 call=total << 8 | direction,
                 layer=layer,
-                length=count,
-                rank=self.rank,
-                ranks=self._ranks,
+                length=length,
             )
-            self._kernel.launch((-(-count // _BLOCK_VALUES), 1), stream, record)
 
     def _follow(self, stream: int, is_capturing: bool) -> None:
         """Only one exchange may be in flight. The kernel catches what this cannot order, such as

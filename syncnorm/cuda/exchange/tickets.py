@@ -1,6 +1,7 @@
 """Writes the watchdog's ticket where no other kernel stands beside an exchange."""
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 from ..runtime.arguments import Pointer, UInt32
@@ -20,10 +21,10 @@ class Arguments(NamedTuple):
 
 
 @functools.cache
-def _kernel(device: int) -> Kernel:
-    return Kernel(PROGRAM, "ticket", Arguments, 1, device)
+def _launch(device: int) -> Callable[..., None]:
+    return Kernel(PROGRAM, "ticket", Arguments, 1, device).bind((1, 1))
 
 
 def write(device: int, slot: int, layer: int, direction: int, channels: int) -> None:
-    record = Arguments(slot=slot, layer=layer, direction=direction, channels=channels)
-    _kernel(device).launch((1, 1), launch_stream(device), record)
+    launch = _launch(device)
+    launch(launch_stream(device), slot=slot, layer=layer, direction=direction, channels=channels)

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 import torch
 
 from ..._checks import accumulator
-from ..runtime.arguments import Double, Int32, Int64, Pointer, UInt32
+from ..runtime.arguments import Data, Double, Int32, Int64, UInt32
 from ..runtime.compiler import Program
 from .tiling import Tiling, backward_tiling, forward_tiling
 
@@ -18,16 +18,16 @@ class Forward(NamedTuple):
     drop_limit: Annotated[UInt32, "problem"]
     scale: Annotated[Double, "problem"]
     share: Annotated[Double, "problem"]
-    seed: Annotated[Pointer, "problem"]
-    input: Pointer
-    residual: Pointer
-    weight: Pointer
-    bias: Pointer
-    input_bias: Pointer
-    output: Pointer
-    z: Pointer
-    mask: Pointer
-    stats: Pointer
+    seed: Annotated[Data, "problem"]
+    input: Data
+    residual: Data
+    weight: Data
+    bias: Data
+    input_bias: Data
+    output: Data
+    z: Data
+    mask: Data
+    stats: Data
     eps: Double
 
 
@@ -37,22 +37,22 @@ class Backward(NamedTuple):
     drop_limit: Annotated[UInt32, "problem"]
     scale: Annotated[Double, "problem"]
     share: Annotated[Double, "problem"]
-    seed: Annotated[Pointer, "problem"]
-    grad_output: Pointer
-    grad_z: Pointer
-    z: Pointer
-    weight: Pointer
-    stats: Pointer
-    grad_input: Pointer
-    grad_residual: Pointer
-    partials: Pointer
+    seed: Annotated[Data, "problem"]
+    grad_output: Data
+    grad_z: Data
+    z: Data
+    weight: Data
+    stats: Data
+    grad_input: Data
+    grad_residual: Data
+    partials: Data
 
 
 class ColumnSums(NamedTuple):
-    partials: Pointer
-    grad_weight: Pointer
-    grad_bias: Pointer
-    grad_input_bias: Pointer
+    partials: Data
+    grad_weight: Data
+    grad_bias: Data
+    grad_input_bias: Data
     blocks: Int32
     width: Int32
 

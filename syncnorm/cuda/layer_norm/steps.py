@@ -4,6 +4,7 @@ Small calls are bound by the host, so all that follows from the spec is worked o
 """
 
 import functools
+from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from ..._checks import accumulator
 from ..._layer_norm.call import SEEDS, Incoming, Inputs, Results, Saved, Spec, Types
+from ..._plan_cache import record
 from ..._torch import cuda
-from ..runtime.arguments import address
 from ..runtime.compiler import Program
 from ..runtime.launch import Kernel, launch_stream, multiprocessors, shared_memory
 from . import programs
@@ -24,8 +25,8 @@ _UNIT = (1,)
 
 
 def _kernel(program: Program, threads: int, device: int, shared_bytes: int = 0) -> Kernel:
-    entry, record = program.name.replace("/", "_"), programs.RECORDS[program.name]
-    return Kernel(program, entry, record, threads, device, shared_bytes)
+    entry, fields = program.name.replace("/", "_"), programs.RECORDS[program.name]
+    return Kernel(program, entry, fields, threads, device, shared_bytes)
 
 
 @functools.lru_cache(_CACHED_KERNELS)
@@ -48,10 +49,18 @@ def _column_sums_kernel(device: int, *types: Any) -> Kernel:
     return _kernel(programs.column_sums_program(*types), programs.COLUMN_SUMS_THREADS, device)
 
 
-class _Launch(NamedTuple):
-    kernel: Kernel
+class _Backward(NamedTuple):
     blocks: int
-    column_sums: Kernel | None = None  # Follows backward, if a parameter needs a gradient.
+    launch: Callable[..., None]
+    launch_column_sums: Callable[..., None] | None  # If a parameter needs a gradient.
+
+
+def _is_aligned(tensors: tuple[Any, ...]) -> bool:
+    addresses = 0
+    for tensor in tensors:
+        if tensor is not None:
+            addresses |= tensor.data_ptr()
+    return not addresses % 16
 
 
 class CudaSteps:
@@ -61,11 +70,17 @@ class CudaSteps:
         self.rows, self.width = prod(spec.shape[:-1]), spec.shape[-1]
         self.dtype, self.accumulator = spec.types.input, accumulator(spec.types.input)
         self.z_dtype, self.makes_stats = spec.z_dtype if spec.makes_z else None, spec.makes_stats
-        self.drop_limit = (self.options.drop_threshold << 16) - 1 if self.options.drops else 0
-        self.scale = self.options.scale
+        self.returns_mask = self.options.return_mask
+        self.problem = {
+            "rows": self.rows,
+            "width": self.width,
+            "drop_limit": (self.options.drop_threshold << 16) - 1 if self.options.drops else 0,
+            "scale": self.options.scale,
+            "share": 1 / self.width,
+        }
         # By what can still differ between calls, such as whether the pointers are aligned.
-        self.forwards: dict[bool, _Launch] = {}
-        self.backwards: dict[tuple[bool, bool, Types], _Launch] = {}
+        self.forwards: dict[bool, Callable[..., None]] = {}
+        self.backwards: dict[tuple[bool, bool, Types], _Backward] = {}
 
     def _rows(self, aligned: bool, residual: torch.dtype | None) -> Rows:
         return Rows(
@@ -79,21 +94,25 @@ class CudaSteps:
             rms=bool(self.options.rms),
         )
 
-    def _choose_forward(self, aligned: bool) -> _Launch:
+    def _bind_forward(self, aligned: bool) -> Callable[..., None]:
         types = self.spec.types
-        rows, returns_mask = self._rows(aligned, types.residual), self.options.return_mask
+        rows = self._rows(aligned, types.residual)
         kernel, block_rows = _forward_kernel(
-            self.device, rows, types.bias, types.input_bias, returns_mask
+            self.device, rows, types.bias, types.input_bias, self.returns_mask
         )
-        return self.forwards.setdefault(aligned, _Launch(kernel, -(-self.rows // block_rows)))
+        grid = -(-self.rows // block_rows), 1
+        launch = kernel.bind(grid, **self.problem, eps=self.options.eps)
+        return self.forwards.setdefault(aligned, launch)
 
-    def _choose_backward(self, aligned: bool, has_grad_z: bool, needs: Types) -> _Launch:
+    def _bind_backward(self, aligned: bool, has_grad_z: bool, needs: Types) -> _Backward:
         rows, parameters, column_sums = self._rows(aligned, needs.residual), needs[2:], None
         kernel, block_rows, most = _backward_kernel(self.device, rows, has_grad_z, parameters)
+        blocks = min(-(-self.rows // block_rows), most)
         if any(parameters):
-            column_sums = _column_sums_kernel(self.device, self.dtype, parameters)
-        launch = _Launch(kernel, min(-(-self.rows // block_rows), most), column_sums)
-        return self.backwards.setdefault((aligned, has_grad_z, needs), launch)
+            second = _column_sums_kernel(self.device, self.dtype, parameters)
+            column_sums = second.bind((-(-self.width // 32), 3), blocks=blocks, width=self.width)
+        bound = _Backward(blocks, kernel.bind((blocks, 1), **self.problem), column_sums)
+        return self.backwards.setdefault((aligned, has_grad_z, needs), bound)
 
     def draw_seed(self) -> Tensor:
         return cuda.empty(_UNIT, _UNIT, torch.int64).random_(SEEDS)  # A quicker torch.randint.
@@ -102,76 +121,61 @@ class CudaSteps:
         (shape, strides), rows, empty = self.whole, self.rows, cuda.empty
         output = empty(shape, strides, self.dtype)
         z = None if self.z_dtype is None else empty(shape, strides, self.z_dtype)
-        mask = empty(shape, strides, torch.bool) if self.options.return_mask else None
+        mask = empty(shape, strides, torch.bool) if self.returns_mask else None
         stats = empty((2, rows), (rows, 1), self.accumulator) if self.makes_stats else None
         if rows:
-            input, residual, weight, bias, input_bias = map(address, inputs)
-            aligned = not (input | residual | weight | bias | input_bias) % 16
-            kernel, blocks, _ = self.forwards.get(aligned) or self._choose_forward(aligned)
-            record = programs.Forward(
-                rows=rows,
-                width=self.width,
-                drop_limit=self.drop_limit,
-                scale=self.scale,
-                share=1 / self.width,
-                seed=address(seed),
-                input=input,
-                residual=residual,
-                weight=weight,
-                bias=bias,
-                input_bias=input_bias,
-                output=output.data_ptr(),
-                z=address(z),
-                mask=address(mask),
-                stats=address(stats),
-                eps=self.options.eps,
+            aligned = _is_aligned(inputs)
+            launch = self.forwards.get(aligned) or self._bind_forward(aligned)
+            launch(
+                launch_stream(self.device),
+                seed=seed,
+                input=inputs.input,
+                residual=inputs.residual,
+                weight=inputs.weight,
+                bias=inputs.bias,
+                input_bias=inputs.input_bias,
+                output=output,
+                z=z,
+                mask=mask,
+                stats=stats,
             )
-            kernel.launch((blocks, 1), launch_stream(self.device), record)
-        return Results(output, z, mask, stats)
+        return record(Results, (output, z, mask, stats))
 
     def backward(
         self, incoming: Incoming, saved: Saved, seed: Tensor | None, needs: Types
     ) -> list[Tensor | None]:
-        grad_output, grad_z, z, weight, stats = map(address, (*incoming, *saved))
-        form = not (grad_output | grad_z | z | weight) % 16, incoming.grad_z is not None, needs
-        kernel, blocks, column_sums = self.backwards.get(form) or self._choose_backward(*form)
+        (grad_output, grad_z), (z, weight, stats) = incoming, saved
+        form = _is_aligned((grad_output, grad_z, z, weight)), grad_z is not None, needs
+        blocks, launch, launch_column_sums = self.backwards.get(form) or self._bind_backward(*form)
 
-        (shape, strides), width, empty = self.whole, self.width, cuda.empty
-        stream = launch_stream(self.device)
+        (shape, strides), width, empty = self.whole, (self.width,), cuda.empty
+        stream, partials = launch_stream(self.device), None
         grad_input = None if needs.input is None else empty(shape, strides, needs.input)
         grad_residual = None if needs.residual is None else empty(shape, strides, needs.residual)
-        partials = None
-        if column_sums is not None:
-            partials = empty((3 * blocks * width,), _UNIT, self.accumulator)
+        if launch_column_sums is not None:
+            partials = empty((3 * blocks * self.width,), _UNIT, self.accumulator)
         if blocks:
-            record = programs.Backward(
-                rows=self.rows,
-                width=width,
-                drop_limit=self.drop_limit,
-                scale=self.scale,
-                share=1 / width,
-                seed=address(seed),
+            launch(
+                stream,
+                seed=seed,
                 grad_output=grad_output,
                 grad_z=grad_z,
                 z=z,
                 weight=weight,
                 stats=stats,
-                grad_input=address(grad_input),
-                grad_residual=address(grad_residual),
-                partials=address(partials),
+                grad_input=grad_input,
+                grad_residual=grad_residual,
+                partials=partials,
             )
-            kernel.launch((blocks, 1), stream, record)
-        grad_weight, grad_bias, grad_input_bias = [
-            None if dtype is None else empty((width,), _UNIT, dtype) for dtype in needs[2:]
-        ]
-        if column_sums is not None:
-            sums = programs.ColumnSums(
-                partials=address(partials),
-                grad_weight=address(grad_weight),
-                grad_bias=address(grad_bias),
-                grad_input_bias=address(grad_input_bias),
-                blocks=blocks,
-                width=width,
+        grad_weight = None if needs.weight is None else empty(width, _UNIT, needs.weight)
+        grad_bias = None if needs.bias is None else empty(width, _UNIT, needs.bias)
+        grad_shift = None if needs.input_bias is None else empty(width, _UNIT, needs.input_bias)
+        if launch_column_sums is not None:
+            launch_column_sums(
+                stream,
+                partials=partials,
+                grad_weight=grad_weight,
+                grad_bias=grad_bias,
+                grad_input_bias=grad_shift,
             )
-            column_sums.launch((-(-width // 32), 3), stream, sums)
-        return [grad_input, grad_residual, grad_weight, grad_bias, grad_input_bias]
+        return [grad_input, grad_residual, grad_weight, grad_bias, grad_shift]

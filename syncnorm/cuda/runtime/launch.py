@@ -3,17 +3,17 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..._torch import cuda
 from ._cupy import driver, runtime
-from .arguments import layout
+from .arguments import binder
 from .compiler import Program, cubin
 
 _INVALID_CONTEXT = 201
-_MAX_ARGUMENT_BYTES = 512
 _DEFAULT_STREAM, _PER_THREAD_STREAM = 0, 2
 
 
@@ -21,9 +21,8 @@ class _ThreadArguments(threading.local):
     """Per thread, because a launch releases the GIL before the driver has copied its arguments."""
 
     def __init__(self) -> None:
-        buffer = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
-        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(buffer))
-        self.memory = memoryview(buffer), ctypes.addressof(self._pointers)
+        pointer = ctypes.c_char_p()
+        self.memory = pointer, ctypes.addressof(pointer)
 
 
 _arguments = _ThreadArguments()
@@ -79,20 +78,28 @@ class Kernel:
         if shared_bytes:
             attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.funcSetAttribute(self._function, attribute, shared_bytes)
-        self._pack = layout(record).pack_into
+        self._record, self._device = record, device
         self._threads, self._shared_bytes = threads, shared_bytes
-        self._device = device
 
-    def launch(self, grid: tuple[int, int], stream: int, arguments: tuple[Any, ...]) -> None:
-        """`arguments` is a record of the class that the kernel was made with."""
-        buffer, pointers = _arguments.memory
-        self._pack(buffer, 0, *arguments)
-        function, threads, shared = self._function, self._threads, self._shared_bytes
+    def bind(self, grid: tuple[int, int], **fixed: Any) -> Callable[..., None]:
+        """Returns `launch(stream, **fields)`, which takes by name the record's other fields."""
+        function, threads, shared, device = (
+            self._function,
+            self._threads,
+            self._shared_bytes,
+            self._device,
+        )
         columns, rows = grid
-        try:
-            _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
-        except driver.CUDADriverError as error:
-            if error.status != _INVALID_CONTEXT:
-                raise
-            runtime.setDevice(self._device)  # A new thread, such as autograd's, has no context yet.
-            _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
+
+        def start(stream: int, packed: bytes) -> None:
+            pointer, pointers = _arguments.memory
+            pointer.value = packed
+            try:
+                _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
+            except driver.CUDADriverError as error:
+                if error.status != _INVALID_CONTEXT:
+                    raise
+                runtime.setDevice(device)  # A new thread, such as autograd's, has no context yet.
+                _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
+
+        return binder(self._record, frozenset(fixed))(start, **fixed)

@@ -94,7 +94,7 @@ def case_checkpointed_branches_whose_shapes_differ_by_rank(job):
 def case_branches_beside_functional_collectives(job):
     def branch(layer, x):
         """The other collective is as large as the layer's, and adds up to 1, in both directions."""
-        share = x.new_full((33,), job.rank, dtype=torch.float64) + 0 * x.detach().sum()
+        share = x.new_full((33,), job.rank, dtype=torch.float64) + x.detach().sum().isnan()
         return Scale.apply(scaled(layer, x), funcol.all_reduce(share, "sum", dist.group.WORLD))
 
     check_branches(job, branch, is_merged=False)
@@ -108,7 +108,7 @@ class Scale(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        halves = ctx.saved_tensors[0] / 2 + 0 * grad.sum()
+        halves = ctx.saved_tensors[0] / 2 + grad.sum().isnan()
         return grad * funcol.all_reduce(halves, "sum", dist.group.WORLD).mean().to(grad.dtype), None
 
 

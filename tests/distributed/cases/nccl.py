@@ -11,13 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 from whole_batch import assert_same_state, batches, conv_net, train_beside
 
 import syncnorm
-from syncnorm._exchange.link import link_of
+from syncnorm._exchange.choice import exchange_of
 
 
 def group_with(job, exchange, **options):
     group = dist.new_group(**options)
     with mock.patch.dict(os.environ, SYNCNORM_EXCHANGE=exchange):
-        assert link_of(group, job.device.index).exchange == exchange
+        assert exchange_of(group, job.device.index).name == exchange
     return group
 
 
@@ -63,5 +63,5 @@ def case_group_that_is_aborted_or_destroyed_gives_an_error(job):
 def case_gloo_with_cuda_tensors_goes_through_torch(job):
     group = dist.new_group(backend="gloo")
     check(make_layer(3, job.device, process_group=group), batches(job, 0, torch.float32), job.rank)
-    link = link_of(group, job.device.index)
-    assert link.exchange == "torch" and "backend" in link.obstacle
+    link = exchange_of(group, job.device.index)
+    assert link.name == "torch" and "backend" in link.obstacle

@@ -14,7 +14,7 @@ from oracle import random
 from torch import nn
 
 import syncnorm
-from syncnorm._exchange.link import link_of
+from syncnorm._exchange.choice import exchange_of
 
 os.environ["SYNCNORM_EXCHANGE"] = "peer"
 
@@ -23,8 +23,8 @@ def parts(job, channels, sizes=(3, 0, 5, 2)):
     return [random(n, channels, 4, device=job.device, seed=n, mean=n) for n in sizes[: job.ranks]]
 
 
-def exchange_of(job, group):
-    return link_of(group, job.device.index).exchange
+def name_of(job, group):
+    return exchange_of(group, job.device.index).name
 
 
 def case_any_width_and_the_same_bits_on_every_rank(job):
@@ -34,7 +34,7 @@ def case_any_width_and_the_same_bits_on_every_rank(job):
         everyones = [torch.empty_like(layer.running_var) for _ in range(job.ranks)]
         dist.all_gather(everyones, layer.running_var)
         assert all(torch.equal(layer.running_var, other) for other in everyones)
-    assert exchange_of(job, dist.group.WORLD) == "peer"
+    assert name_of(job, dist.group.WORLD) == "peer"
 
 
 def case_subgroups_beside_the_whole_job(job):
@@ -42,7 +42,7 @@ def case_subgroups_beside_the_whole_job(job):
     pair = parts(job, 6)[job.rank // 2 * 2 :][:2]
     check(make_layer(6, job.device, process_group=group), pair, job.rank % 2)
     check(make_layer(6, job.device), parts(job, 6), job.rank)
-    assert exchange_of(job, group) == "peer"
+    assert name_of(job, group) == "peer"
 
 
 def case_two_streams_take_turns(job):
@@ -80,7 +80,7 @@ def case_one_rank_that_cannot_takes_all_to_nccl(job):
             warnings.simplefilter("always")
             for _ in range(2):
                 check(layer, parts(job, 6), job.rank)
-        assert exchange_of(job, group) == "nccl"
+        assert name_of(job, group) == "nccl"
         has_asked = job.rank != 1 or "SYNCNORM" not in reason
         assert sum(reason in str(each.message) for each in said) == has_asked, reason
 
@@ -113,7 +113,7 @@ def case_memory_goes_with_the_group(job):
 
     group, free, freed = dist.new_group(), Port.free, []
     check(make_layer(6, job.device, process_group=group), parts(job, 6), job.rank)
-    inbox = link_of(group, job.device.index)._peer._port.inbox
+    inbox = exchange_of(group, job.device.index)._port.inbox
     dist.all_reduce(torch.zeros(1, device=job.device))
     with mock.patch.object(Port, "free", lambda port: (freed.append(port.inbox), free(port))):
         dist.destroy_process_group(group)
