@@ -5,12 +5,14 @@ The public interface is what this module and `syncnorm.functional` export, and t
 """
 
 from . import functional
-from ._batch_norm.module import SyncBatchNorm, local
+from ._batch_norm.module import SyncBatchNorm
 from ._exchange.debug import RankMismatchError
 from ._fuse import fuse_activations, fusion_report
 from ._layer_norm.module import FusedDropoutResidualLayerNorm
 from ._models.convert import convert_sync_batchnorm, revert_sync_batchnorm
 from ._models.debug import debug
+from ._models.local import local
+from ._models.patch import patch, unpatch
 
 __version__ = "0.1.0"
 
@@ -24,5 +26,7 @@ __all__ = [
     "fuse_activations",
     "fusion_report",
     "local",
+    "patch",
     "revert_sync_batchnorm",
+    "unpatch",
 ]

@@ -4,9 +4,14 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
-from ._fuse import fuse_activations
-from ._models.convert import convert_sync_batchnorm, revert_sync_batchnorm
+from ._batch_norm.module import SyncBatchNorm
+from ._exchange import groups
+from ._fuse import fuse_activations, unfuse
+from ._models.convert import OUR_ATTRIBUTES, convert_sync_batchnorm
+from ._models.replace import DROPPED, Change, change_in_place
+from ._torch.distributed import is_sharded
 
 # Lightning comes under two names, and a trainer knows only the LayerSync of its own.
 if TYPE_CHECKING or "lightning.pytorch" in sys.modules or "pytorch_lightning" not in sys.modules:
@@ -21,7 +26,7 @@ __all__ = ["SyncNorm"]
 
 
 class SyncNorm(LayerSync):
-    """Converts the model when training starts, and reverts it at the end.
+    """Converts the model when training starts, and undoes just that at the end.
 
     Use it in place of `sync_batchnorm=True`, which would install torch's layers. `fuse` applies
     `fuse_activations` too; the other arguments are those of `convert_sync_batchnorm`.
@@ -30,15 +35,37 @@ class SyncNorm(LayerSync):
     def __init__(
         self, process_group: Any = None, *, skip_nonfinite: bool = False, fuse: bool = False
     ) -> None:
+        groups.check_type(process_group)
         self._process_group = process_group
         self._skip_nonfinite = skip_nonfinite
         self._fuse = fuse
+        self._undo: list[tuple[nn.Module, Change]] = []
+        self._has_fused = False
 
     def apply(self, model: nn.Module) -> nn.Module:
+        before = {
+            name: (type(layer), {key: vars(layer).get(key, DROPPED) for key in OUR_ATTRIBUTES})
+            for name, layer in model.named_modules()
+        }
         model = convert_sync_batchnorm(
             model, self._process_group, skip_nonfinite=self._skip_nonfinite
         )
-        return fuse_activations(model) if self._fuse else model
+        ours = [(n, m) for n, m in model.named_modules() if isinstance(m, SyncBatchNorm)]
+        self._undo += [(layer, before[name]) for name, layer in ours]
+        if self._fuse and not any(layer._fusion for _, layer in ours):
+            self._has_fused = True
+            fuse_activations(model)
+        return model
 
     def revert(self, model: nn.Module) -> nn.Module:
-        return revert_sync_batchnorm(model)
+        """In place, as the strategy's wrappers hold on to the layers."""
+        if self._has_fused:
+            self._has_fused = False
+            unfuse(model)
+        while self._undo:
+            layer, (cls, attributes) = self._undo.pop()
+            if isinstance(layer, SyncBatchNorm) and not (
+                is_parametrized(layer) or is_sharded(layer)
+            ):
+                change_in_place(layer, (cls, attributes))
+        return model

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -21,11 +22,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
 torch.backends.cudnn.allow_tf32 = False
 
 
+# What meets torch's own internals, CuPy or numpy, and so can differ on an old version.
+CORE = (
+    "tests/gate/test_(tensor_kinds|saved_tensor_hooks|plan_cache)|tests/batch_norm/test_training"
+    "|test_convert|test_deployment|test_patch.py::test_(patched|torchs)|test_launchers"
+    "|test_capture.py::test_(ordinary|later|copy|users_own|checkpointed)|test_pattern\\["
+    "|one_graph_for_all|test_exchange_kernel_compiles"
+    "|cpu-(training|compiled|fused)-2"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in items:
+        if re.search(CORE, item.nodeid):
+            item.add_marker(pytest.mark.core)
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -13,6 +13,11 @@ from .call import RUNNING, Inputs, Options
 _PER_CHANNEL = "a value for each of the input's channels (dimension 1)"
 
 
+def as_number(value: Any) -> Any:
+    """torch takes a tensor of no dimensions for a number."""
+    return value.item() if isinstance(value, Tensor) and not value.dim() else value
+
+
 def check_settings(eps: float, momentum: float | None, training: bool) -> None:
     check_eps(eps, allow_zero=not training)
     if momentum is not None:
@@ -71,16 +76,8 @@ def _check_running(inputs: Inputs, options: Options) -> None:
         raise ValueError("running_mean and running_var must both be tensors or both be None")
     elif not options.training:
         raise ValueError("running_mean and running_var are needed when training=False")
-    if batches is not None and not (
-        isinstance(batches, Tensor)
-        and batches.dtype == torch.int64
-        and batches.numel() == 1
-        and batches.device == device
-    ):
-        raise ValueError(
-            f"num_batches_tracked must be an int64 tensor of one element on the input's device "
-            f"({device}); got {batches!r}"
-        )
+    if batches is not None and not (isinstance(batches, Tensor) and batches.numel() == 1):
+        raise ValueError(f"num_batches_tracked must be a tensor of one element; got {batches!r}")
     for name, tensor in zip(RUNNING, inputs[4:], strict=True):
         if options.training and type(tensor) in tensors.PLAIN_TYPES:
             _check_writable(f"{name} cannot be updated", tensor)

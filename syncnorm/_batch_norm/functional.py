@@ -21,7 +21,7 @@ from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route
 from . import formulas
 from .autograd import SyncBatchNormFunction
 from .call import Inputs, Options, Spec
-from .checks import check_activation, check_arguments, is_checked_for_good
+from .checks import as_number, check_activation, check_arguments, is_checked_for_good
 from .ops import TracedPlan
 from .plan import EagerPlan, prepare, write_back
 from .repeats import counted_once, put_off
@@ -85,6 +85,7 @@ def _run(plan: EagerPlan, inputs: Inputs, group: "Group | None", name: str | Non
 
 def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str | None) -> Tensor:
     way = route(inputs)
+    options = options._replace(momentum=as_number(options.momentum), eps=as_number(options.eps))
     if way in (Route.TORCH_OPS, Route.FORMULAS):
         return _with_torch_ops(inputs, options, group, way)
     if subclassed := overriding(inputs):
@@ -126,13 +127,15 @@ def _with_torch_ops(inputs: Inputs, options: Options, group: "Group | None", way
     if way is Route.FORMULAS:
         check_distribution(inputs)
         warn_of_formulas(inputs.input)
-    would_track = way is Route.TORCH_OPS and options.training and inputs.running_mean is not None
-    if group is not None or would_track:
+    if group is not None:
         raise RuntimeError(
-            "torch.export, ONNX export, torch.jit.trace and torch.fx cannot synchronise a "
-            "SyncBatchNorm or update its running statistics, and torch.func, forward-mode AD and "
-            "DTensors cannot synchronise it. Call model.eval() first, or for local batch norm use "
-            "syncnorm.revert_sync_batchnorm(model)"
+            "torch.export, ONNX export, torch.jit.trace, torch.func, forward-mode AD and DTensors "
+            "cannot synchronise a SyncBatchNorm. Call model.eval() first, or for this rank's batch "
+            "alone run inside `with syncnorm.local(model):`"
+        )
+    if options.training and options.skip_nonfinite and inputs.running_mean is not None:
+        raise RuntimeError(
+            "a traced or transformed call cannot keep skip_nonfinite=True. Call model.eval() first"
         )
     check_activation(options.activation, options.negative_slope)
     return formulas.forward(inputs, options)

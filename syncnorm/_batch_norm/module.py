@@ -1,21 +1,20 @@
 """The batch-norm layer."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from .._exchange import debug, groups
 from .._torch.dynamo import comptime, on_traced_layer
+from .._torch.leaves import is_traced_inside_a_model, record_call
 from .._torch.modules import tables
 from .._torch.tracing import needs_torch_ops
-from .checks import check_settings
+from .checks import as_number, check_settings
 from .functional import batch_norm
-from .repeats import local_span
 
 
 class SyncBatchNorm(nn.BatchNorm2d):
@@ -35,6 +34,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
     __module__ = "syncnorm"  # Pickles name the public path.
 
     # Defaults for layers that come from a pickle or a conversion.
+    process_group: Any = None
     inplace = False
     skip_nonfinite = False
     _name: str | None = None  # Its name in the model, for debug mode.
@@ -62,7 +62,8 @@ class SyncBatchNorm(nn.BatchNorm2d):
     ) -> None:
         if not hasattr(num_features, "__index__") or num_features < 1:
             raise ValueError(f"num_features must be a positive integer; got {num_features!r}")
-        check_settings(eps, momentum, training=False)
+        check_settings(eps, as_number(momentum), training=False)
+        groups.check_type(process_group)
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if not bias:
             self.register_parameter("bias", None)
@@ -83,26 +84,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         `activation` is None, "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu",
         "gelu_tanh" or "mish".
         """
-        (parameters, buffers), training = tables(self), self.training
-        weight = parameters["weight"] if "weight" in parameters else self.weight
-        bias = parameters["bias"] if "bias" in parameters else self.bias
-        mean = buffers["running_mean"] if "running_mean" in buffers else self.running_mean
-        var = buffers["running_var"] if "running_var" in buffers else self.running_var
-        batches = buffers.get("num_batches_tracked") if training else None
-        tracks = self.track_running_stats
-        if weight is None and (mean is None or not tracks):
-            self._check_channels(input)
-
-        # The fields of `Inputs` and `Options`.
-        inputs = input, weight, bias, residual, mean, var, batches
-        uses_batch = training or (mean is None and var is None)
-        options = (
-            uses_batch, tracks, self.momentum, self.eps, activation, negative_slope, self.inplace,
-            self.skip_nonfinite,
-        )  # fmt: skip
-        group = groups.resolve(self.process_group) if training and not self._is_local else None
-        # Read only in debug mode, or torch.compile would make a graph for each name.
-        output = batch_norm(inputs, options, group, None if debug.watcher is None else self._name)
+        output = run_layer(self, input, residual, activation, negative_slope)
         if is_dynamo_compiling():
             if self._fusion is not None:
                 comptime(on_traced_layer)
@@ -116,15 +98,6 @@ class SyncBatchNorm(nn.BatchNorm2d):
     def _was_traced(self, node: Any, add_pass: Any) -> None:
         self._fusion.mark(self, node, add_pass)
 
-    def _check_channels(self, input: Tensor) -> None:
-        """For a layer with no tensor of its own that the input could be checked against."""
-        if needs_torch_ops(input) or not isinstance(input, Tensor) or input.dim() < 2:
-            return
-        if input.shape[1] != self.num_features:
-            raise ValueError(
-                f"input has {input.shape[1]} channels, but num_features is {self.num_features}"
-            )
-
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
@@ -135,6 +108,12 @@ class SyncBatchNorm(nn.BatchNorm2d):
             nn.init.ones_(self.weight)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+    def _get_name(self) -> str:
+        """What `print(model)` shows."""
+        cls = type(self)
+        name = f"syncnorm.{cls.__name__}" if cls.__module__.startswith("syncnorm") else cls.__name__
+        return name if _ours(cls) is cls else f"{name}[{cls.__bases__[0].__name__}]"
 
     def extra_repr(self) -> str:
         flags = [f", {flag}=True" for flag in ("inplace", "skip_nonfinite") if getattr(self, flag)]
@@ -164,6 +143,17 @@ class SyncBatchNorm(nn.BatchNorm2d):
     def __getstate__(self) -> dict[str, Any]:
         return self._lasting_state() | {"process_group": groups.picklable(self.process_group)}
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A class that `class_for` has made has no name, so it is made again after loading."""
+        if _ours(type(self)) is type(self):
+            return super().__reduce_ex__(protocol)
+        return _ours(type(self)), (self.num_features,), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if type(self).__module__.startswith("syncnorm"):
+            self.__class__ = class_for(_ours(type(self)), self._origin)
+
     def __copy__(self) -> "SyncBatchNorm":
         twin = type(self).__new__(type(self))
         twin.__setstate__(self._lasting_state())
@@ -176,18 +166,77 @@ class SyncBatchNorm(nn.BatchNorm2d):
         return twin
 
 
-@contextmanager
-def local(module: nn.Module) -> Iterator[None]:
-    """Inside, the module's layers use this rank's batch alone and start no collective.
+def _ours(cls: Any) -> Any:
+    return vars(cls).get("_made_from", cls)
 
-    For a pass in training mode that not every rank makes.
-    """
-    layers = [m for m in module.modules() if isinstance(m, SyncBatchNorm) and not m._is_local]
-    for layer in layers:
-        layer._is_local = True
-    try:
-        with local_span(layers):
-            yield
-    finally:
-        for layer in layers:
-            del layer._is_local
+
+_made: dict[tuple[type, type], Any] = {}
+
+
+def class_for(ours: type[SyncBatchNorm], origin: Any) -> type[SyncBatchNorm]:
+    """Our class, or for a layer from outside torch one that is also an `origin`: its library must
+    still recognise it, and it must keep methods such as a `train` that leaves it frozen."""
+    if origin in (None, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+        return ours
+    members = {"forward": ours.forward, "__module__": ours.__module__, "_made_from": ours}
+    if (ours, origin) not in _made:
+        _made[ours, origin] = type(ours.__name__, (origin, ours), members)
+    return _made[ours, origin]
+
+
+def run_layer(
+    layer: Any,
+    input: Tensor,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """The forward of one of our layers, or of a patched one of torch's."""
+    if (
+        type(input) is not Tensor
+        and isinstance(input, Proxy)
+        and is_traced_inside_a_model(layer, input)
+    ):
+        extras = {"residual": residual, "activation": activation, "negative_slope": negative_slope}
+        extras = {} if residual is None and activation is None else extras
+        return record_call(layer, SyncBatchNorm.forward, run_layer, input, **extras)
+    (parameters, buffers), training = tables(layer), layer.training
+    weight = parameters["weight"] if "weight" in parameters else layer.weight
+    bias = parameters["bias"] if "bias" in parameters else layer.bias
+    mean = buffers["running_mean"] if "running_mean" in buffers else layer.running_mean
+    var = buffers["running_var"] if "running_var" in buffers else layer.running_var
+    batches = buffers.get("num_batches_tracked") if training else None
+    tracks = layer.track_running_stats
+    if weight is None and (mean is None or not tracks):
+        _check_channels(layer, input)
+
+    # torch's layer lacks our attributes, and reading a missing one takes microseconds.
+    own = layer if isinstance(layer, SyncBatchNorm) else _Defaults(layer)
+    # The fields of `Inputs` and `Options`.
+    inputs = input, weight, bias, residual, mean, var, batches
+    uses_batch = training or (mean is None and var is None)
+    options = (
+        uses_batch, tracks, layer.momentum, layer.eps, activation, negative_slope, own.inplace,
+        own.skip_nonfinite,
+    )  # fmt: skip
+    group = groups.resolve(layer.process_group) if training and not own._is_local else None
+    # Read only in debug mode, or torch.compile would make a graph for each name.
+    name = None if debug.watcher is None else getattr(layer, "_name", None)
+    return batch_norm(inputs, options, group, name)
+
+
+class _Defaults:
+    inplace = skip_nonfinite = False
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._is_local = "_is_local" in layer.__dict__
+
+
+def _check_channels(layer: Any, input: Tensor) -> None:
+    """For a layer with no tensor of its own that the input could be checked against."""
+    if needs_torch_ops(input) or not isinstance(input, Tensor) or input.dim() < 2:
+        return
+    if input.shape[1] != layer.num_features and isinstance(layer, SyncBatchNorm):
+        raise ValueError(
+            f"input has {input.shape[1]} channels, but num_features is {layer.num_features}"
+        )

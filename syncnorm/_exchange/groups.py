@@ -29,9 +29,22 @@ def resolve(process_group: Any) -> "Group | None":
             f"rank {dist.get_rank()} is not a member of process_group: give each rank the group "
             "that it is in, as dist.new_subgroups() does"
         )
-    raise TypeError(
-        f"process_group must be a ProcessGroup or None, not {type(process_group).__name__} "
-        "(from a DeviceMesh, take mesh.get_group(name))"
+    raise _wrong_type(process_group)
+
+
+def check_type(process_group: Any) -> None:
+    """A rank that is no member of the group may still build the model."""
+    if process_group is None or isinstance(process_group, (dist.ProcessGroup, tuple)):
+        return
+    if type(process_group) is not int or process_group != dist.GroupMember.NON_GROUP_MEMBER:
+        raise _wrong_type(process_group)
+
+
+def _wrong_type(process_group: Any) -> TypeError:
+    return TypeError(
+        f"process_group must be a ProcessGroup or None, not {type(process_group).__name__}. For "
+        "groups of a given size, take the first result of dist.new_subgroups(size), and from a "
+        "DeviceMesh, mesh.get_group(name)"
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._torch.modules import BatchNormBase
 
 DIRECTIONS = "closed", "forward", "backward", "double backward"  # As the kernels number them.
+_WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module"
 
 
 def address(tensor: Tensor | None) -> int:
@@ -27,24 +28,40 @@ def _has_tensor_at(layer: nn.Module, address: int) -> bool:
     return False
 
 
+def _all_modules() -> list[nn.Module]:
+    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+
+
+def _paths(modules: list[nn.Module]) -> dict[int, str]:
+    """By id: each layer's path from the outermost module, less the wrappers of DDP and compile."""
+    paths: dict[int, str] = {}
+    for module in modules:
+        with contextlib.suppress(AttributeError, RuntimeError):  # It may be half built.
+            for name, each in module.named_modules():
+                if isinstance(each, BatchNormBase):
+                    path = ".".join(p for p in name.split(".") if p not in _WRAPPERS)
+                    paths[id(each)] = max(path, paths.get(id(each), ""), key=len)
+    return paths
+
+
+def name_layers(first: nn.Module) -> None:
+    """For debug mode under `patch`, where no conversion has named them."""
+    modules = _all_modules()
+    paths = _paths(modules)
+    for layer in [first, *modules]:
+        if isinstance(layer, nn.SyncBatchNorm) and (layer is first or paths.get(id(layer))):
+            vars(layer).setdefault("_name", paths.get(id(layer)) or None)
+
+
 def describe(address: int, direction: int, channels: int) -> str:
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    layers = [
-        each
+    modules = _all_modules()
+    paths = _paths(modules)
+    names = {
+        vars(each).get("_name") or paths.get(id(each), "")
         for each in modules
         if isinstance(each, BatchNormBase)
         and vars(each).get("num_features") == channels
         and _has_tensor_at(each, address)
-    ]
-    names = {vars(layer).get("_name") or _path_to(layer, modules) for layer in layers} - {""}
+    } - {""}
     layer = f"layer {' or '.join(map(repr, sorted(names)))}" if names else "an unnamed layer"
     return f"{layer}, {DIRECTIONS[direction]}, {channels} channels"
-
-
-def _path_to(layer: nn.Module, modules: list[nn.Module]) -> str:
-    """From the outermost module that holds it."""
-    paths = [""]
-    for module in modules:
-        with contextlib.suppress(AttributeError, RuntimeError):  # It may be half built.
-            paths += [name for name, each in module.named_modules() if each is layer]
-    return max(paths, key=len)

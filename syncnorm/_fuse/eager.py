@@ -46,13 +46,17 @@ def _check_faithful(node: fx.Node) -> None:
             raise NotImplementedError(f"a graph could not catch errors, as {file}:{line} does")
 
 
+def _catches(statement: ast.Try) -> bool:
+    return any(not isinstance(handler.body[-1], ast.Raise) for handler in statement.handlers)
+
+
 @functools.lru_cache(256)
 def _lines_with_handler(file: str) -> set[int]:
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
         return set()
-    bodies = [node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and node.handlers]
+    bodies = [node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and _catches(node)]
     return {n for body in bodies for n in range(body[0].lineno, (body[-1].end_lineno or 0) + 1)}
 
 

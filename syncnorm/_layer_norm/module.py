@@ -5,7 +5,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
+from .._torch.leaves import is_traced_inside_a_model, record_call
 from .._torch.modules import tables
 from .._torch.tracing import needs_torch_ops
 from .checks import check_settings
@@ -77,6 +79,10 @@ class FusedDropoutResidualLayerNorm(nn.Module):
                 nn.init.constant_(parameter, value)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+        if isinstance(input, Proxy) and is_traced_inside_a_model(self, input):
+            return record_call(
+                self, FusedDropoutResidualLayerNorm.forward, _run, input, residual=residual
+            )
         parameters, _ = tables(self)
         weight: Tensor | None = parameters["weight"] if "weight" in parameters else self.weight
         bias: Tensor | None = parameters["bias"] if "bias" in parameters else self.bias
@@ -130,3 +136,7 @@ class FusedDropoutResidualLayerNorm(nn.Module):
             f"elementwise_affine={self.elementwise_affine}, "
             f"input_bias={self.input_bias is not None}{''.join(flags)}"
         )
+
+
+def _run(layer: FusedDropoutResidualLayerNorm, input: Tensor, residual: Tensor | None) -> Any:
+    return FusedDropoutResidualLayerNorm.forward(layer, input, residual)

@@ -2,22 +2,25 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._batch_norm.module import SyncBatchNorm
+from .._batch_norm.module import SyncBatchNorm, class_for
 from .._batch_norm.with_activation import SyncBatchNormAct
+from .._exchange import groups
 from .._fuse import unfuse
-from .._torch.modules import BatchNormBase, children, recast
+from .._torch.distributed import is_sharded
+from .._torch.modules import BatchNormBase
+from .patch import is_torchs_forward
+from .replace import DROPPED, Change, describe, replace_layers
 
 _PLAIN_BY_DIMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
-_OUR_ATTRIBUTES = (
-    "process_group", "inplace", "skip_nonfinite", "_name", "_origin", "_last_dims",
-    "_is_local", "_fusion", "_last_run",
+OUR_ATTRIBUTES = (
+    "process_group", "inplace", "skip_nonfinite", "_name", "_origin", "_last_dims", "_is_local",
+    "_fusion", "_last_run",
 )  # fmt: skip
 _TIMM_FORWARDS = ("BatchNormAct2d.forward", "SyncBatchNormAct.forward")
 
@@ -27,31 +30,33 @@ def convert_sync_batchnorm(
 ) -> nn.Module:
     """Replaces every batch-norm layer in `module` with a `SyncBatchNorm`, and returns it.
 
-    The new layers hold the very same parameters, buffers and hooks. Layers that already have a
-    group keep it, unless `process_group` is given. A subclass with a `forward` of its own is left
-    as it is, with a warning.
+    The new layers hold the very same parameters, buffers and hooks, and one of another library's
+    class is still an instance of that. Layers that already have a group keep it, unless
+    `process_group` is given. A subclass with a `forward` of its own is left, with a warning.
     """
+    groups.check_type(process_group)
+    left = []
 
-    def convert(name: str, layer: nn.Module) -> nn.Module | None:
-        if isinstance(layer, SyncBatchNorm):
-            return layer
-        if not isinstance(layer, BatchNormBase):
+    def decide(name: str, layer: nn.Module) -> Change | None:
+        if isinstance(layer, SyncBatchNorm) or not isinstance(layer, BatchNormBase):
             return None
         if isinstance(layer, LazyModuleMixin):
             raise ValueError(
-                f"{_describe(name, layer)} is lazy and not yet initialised: run one forward pass "
+                f"{describe(name, layer)} is lazy and not yet initialised: run one forward pass "
                 "before convert_sync_batchnorm"
             )
-        new = _counterpart(layer)
-        if new is None:
-            warnings.warn(
-                f"{_describe(name, layer)} has its own forward or a parametrisation, so it was "
-                "not converted and syncnorm will not synchronise it",
-                stacklevel=4,
-            )
-        return new
+        change = _counterpart(layer)
+        if change is None:
+            left.append(describe(name, layer))
+        return change
 
-    module = _replace_layers(module, convert)
+    module = replace_layers(module, decide)
+    for layer_name in left:
+        warnings.warn(
+            f"{layer_name} has its own forward or a parametrisation, or is already sharded, so it "
+            "was not converted and syncnorm will not synchronise it",
+            stacklevel=2,
+        )
     for name, layer in module.named_modules():
         if isinstance(layer, SyncBatchNorm):
             layer._name = name or None
@@ -61,72 +66,72 @@ def convert_sync_batchnorm(
     return module
 
 
+def _counterpart(layer: nn.Module) -> Change | None:
+    cls, forward = type(layer), type(layer).forward
+    base: type[SyncBatchNorm]
+    origin: Any
+    if "forward" in vars(layer) or is_parametrized(layer) or is_sharded(layer):
+        return None
+    if forward is BatchNormBase.forward or is_torchs_forward(forward):
+        # DDP refuses an nn.SyncBatchNorm on the CPU, so that class is kept only for its methods.
+        own = {
+            name
+            for each in cls.__mro__
+            if each not in nn.SyncBatchNorm.__mro__
+            for name in vars(each)
+        }
+        has_methods = any(not name.startswith("__") for name in own)
+        base, origin = SyncBatchNorm, cls
+        if cls is BatchNormBase or (isinstance(layer, nn.SyncBatchNorm) and not has_methods):
+            origin = None
+    elif forward.__module__.startswith("timm.") and forward.__qualname__ in _TIMM_FORWARDS:
+        plain = inspect.getmodule(forward).BatchNormAct2d  # type: ignore[union-attr]
+        is_timms_own = cls.__module__ == forward.__module__
+        base, origin = SyncBatchNormAct, plain if is_timms_own else cls
+    else:
+        return None
+    kept = {"_origin": origin, "process_group": getattr(layer, "process_group", None)}
+    return class_for(base, origin), dict.fromkeys(OUR_ATTRIBUTES, DROPPED) | kept
+
+
 def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
     """Replaces every `SyncBatchNorm` in `module` with a plain layer, and returns it.
 
     A converted layer becomes what it was. For any other, the number of dimensions of its last
-    input decides. Places fused by `fuse_activations` are undone.
+    input decides. `fuse_activations` is undone too.
     """
 
-    def revert(name: str, layer: nn.Module) -> nn.Module | None:
+    def decide(name: str, layer: nn.Module) -> Change | None:
         if not isinstance(layer, SyncBatchNorm):
             return None
-        if type(layer).forward not in (SyncBatchNorm.forward, SyncBatchNormAct.forward):
-            raise ValueError(
-                f"{_describe(name, layer)} has its own forward, which no plain layer has"
-            )
-        plain = layer._origin or _PLAIN_BY_DIMS.get(layer._last_dims or 0)
-        if plain is not None:
-            return recast(layer, plain, _OUR_ATTRIBUTES)
-        if layer._last_dims is not None:
-            raise ValueError(
-                f"{_describe(name, layer)} takes {layer._last_dims}D input, and torch has no "
-                "batch-norm layer for more than 5D"
-            )
-        raise ValueError(
-            f"{_describe(name, layer)} has had no input outside torch.compile, so it is not known "
-            "whether it stands for a BatchNorm1d, 2d or 3d: run one eager forward pass (eval mode "
-            "will do) before reverting"
-        )
+        attributes = dict.fromkeys(OUR_ATTRIBUTES, DROPPED)
+        plain = _plain_class(describe(name, layer), layer)
+        if issubclass(plain, nn.SyncBatchNorm):
+            del attributes["process_group"]
+        return plain, attributes
 
-    module = _replace_layers(module, revert)
+    module = replace_layers(module, decide)
     unfuse(module)
     return module
 
 
-def _describe(name: str, layer: object) -> str:
-    return f"layer {name!r} ({type(layer).__name__})" if name else type(layer).__name__
-
-
-def _counterpart(layer: nn.Module) -> SyncBatchNorm | None:
-    forward = type(layer).forward
-    new: SyncBatchNorm
-    if "forward" in vars(layer) or is_parametrized(layer):
-        return None
-    if forward in (BatchNormBase.forward, nn.SyncBatchNorm.forward):
-        new = recast(layer, SyncBatchNorm, _OUR_ATTRIBUTES)
-        new._origin = next((p for p in _PLAIN_BY_DIMS.values() if isinstance(layer, p)), None)
-    elif forward.__module__.startswith("timm.") and forward.__qualname__ in _TIMM_FORWARDS:
-        new = recast(layer, SyncBatchNormAct, _OUR_ATTRIBUTES)
-        new._origin = inspect.getmodule(forward).BatchNormAct2d  # type: ignore[union-attr]
-    else:
-        return None
-    new.process_group = getattr(layer, "process_group", None)
-    return new
-
-
-def _replace_layers(
-    root: nn.Module, replace: Callable[[str, nn.Module], nn.Module | None]
-) -> nn.Module:
-    """Changes nothing until every replacement is made. A shared layer stays shared."""
-    if not isinstance(root, nn.Module):
-        raise TypeError(f"module must be an nn.Module, not {type(root).__name__}")
-    new = {}
-    for name, module in root.named_modules():
-        if (replacement := replace(name, module)) is not None:
-            new[id(module)] = replacement
-    for parent in [*root.modules(), *new.values()]:
-        for key, child in children(parent):
-            if id(child) in new:
-                nn.Module.__setattr__(parent, key, new[id(child)])
-    return new.get(id(root), root)
+def _plain_class(called: str, layer: SyncBatchNorm) -> type[nn.Module]:
+    if type(layer).forward not in (SyncBatchNorm.forward, SyncBatchNormAct.forward):
+        raise ValueError(f"{called} has its own forward, which no plain layer has")
+    if is_parametrized(layer) or is_sharded(layer):
+        raise ValueError(
+            f"{called} has been given a class of its own by a parametrisation or by fully_shard: "
+            "revert before that, or load its state dict into a plain model"
+        )
+    if plain := layer._origin or _PLAIN_BY_DIMS.get(layer._last_dims or 0):
+        return plain
+    if layer._last_dims is not None:
+        raise ValueError(
+            f"{called} takes {layer._last_dims}D input, and torch has no batch-norm layer for "
+            "more than 5D"
+        )
+    raise ValueError(
+        f"{called} has had no input outside torch.compile, so it is not known whether it stands "
+        "for a BatchNorm1d, 2d or 3d: run one eager forward pass (eval mode will do) before "
+        "reverting"
+    )

@@ -23,7 +23,11 @@ def debug(model: nn.Module, timeout: float = meetings.DEFAULT_TIMEOUT) -> Iterat
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     watcher = meetings.Watcher(timeout)
     named = model.module if isinstance(model, DistributedDataParallel) else model
-    layers = {name: m for name, m in named.named_modules() if isinstance(m, SyncBatchNorm)}
+    layers = {
+        name: m
+        for name, m in named.named_modules()
+        if isinstance(m, (SyncBatchNorm, nn.SyncBatchNorm))
+    }
 
     # DDP's own broadcast comes first in a forward pass, and on gloo would hang unexplained.
     @torch.compiler.disable
@@ -34,8 +38,9 @@ def debug(model: nn.Module, timeout: float = meetings.DEFAULT_TIMEOUT) -> Iterat
 
     with ExitStack() as undo:
         for name, layer in layers.items():
-            undo.callback(setattr, layer, "_name", layer._name)
-            layer._name = name or layer._name
+            before = vars(layer).get("_name")
+            undo.callback(vars(layer).update, _name=before)
+            vars(layer)["_name"] = name or before
         if named is not model and layers:
             undo.enter_context(model.register_forward_pre_hook(before_broadcast))
         undo.callback(setattr, meetings, "watcher", meetings.watcher)

@@ -1,5 +1,6 @@
 """The private parts of torch.distributed. Each answers None where torch no longer has it."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -78,3 +79,13 @@ def traceable_all_reduce(tensor: Tensor, group: Any) -> Tensor:
 def is_joining(ddp: Any) -> bool:
     """Whether a DDP model is inside `join()`."""
     return bool(getattr(getattr(ddp, "_join_config", None), "enable", False))
+
+
+# DDP's method that refuses nn.SyncBatchNorm on the CPU. It does nothing else.
+DDP_CPU_CHECK = "_passing_sync_batchnorm_handle"
+
+
+def is_sharded(module: object) -> bool:
+    """Whether FSDP has taken over the module, and so holds on to the layers in it."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))

@@ -1,12 +1,10 @@
 """The tables inside an `nn.Module`."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as _all_modules
-
-_Layer = TypeVar("_Layer", bound=nn.Module)
 
 # The class that all of torch's batch-norm layers derive from.
 BatchNormBase: Any = nn.SyncBatchNorm.__base__
@@ -41,10 +39,10 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in table.items() if child is not None]
 
 
-def recast(layer: nn.Module, cls: type[_Layer], without: Collection[str]) -> _Layer:
-    """A `cls` with the layer's state. The tables of hooks are shared, so handles still work."""
-    new = cls.__new__(cls)
-    state = {k: v for k, v in nn.Module.__getstate__(layer).items() if k not in without}
+def recast(layer: nn.Module) -> nn.Module:
+    """A new object with the layer's state. It shares the tables of hooks, so handles work."""
+    new = object.__new__(type(layer))
+    state = nn.Module.__getstate__(layer)
     for table in {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"} & {*state}:
         state[table] = state[table].copy()
     vars(new).update(state)

@@ -97,6 +97,28 @@ def test_attributes_changed_later_take_effect(device, x):
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 
+def test_momentum_as_a_tensor_that_changes(device, x):
+    layer, momentum = make_layer(8, device), torch.tensor(0.25)
+    for _ in range(2):
+        layer.momentum = float(momentum)
+        exact, _ = expect(layer, [x])
+        layer.momentum = momentum
+        layer(x)
+        assert_close(layer.running_var, exact.running_var)
+        momentum += 0.5
+
+
+def test_counter_that_has_become_a_float(device, x):
+    ours, theirs = (
+        cls(8, momentum=None).to(device).type(torch.float64)
+        for cls in (syncnorm.SyncBatchNorm, nn.BatchNorm2d)
+    )
+    for scale in (1, 2, 3):
+        ours(x.double() * scale), theirs(x.double() * scale)
+    assert ours.num_batches_tracked.dtype == torch.float64 and ours.num_batches_tracked == 3
+    assert_close(ours.running_var, theirs.running_var)
+
+
 def test_pruned_weight_is_used(device, x):
     layer = prune.l1_unstructured(make_layer(8, device), "weight", 3)
     assert_close(layer(x), oracle.batch_norm([x], [x], layer.weight, layer.bias).output[0])

@@ -42,7 +42,7 @@ def case(message, *, x=lambda x: x, call=lambda x: {}, **attributes):
         case("weight is on device", x=lambda x: x.to("meta")),
         case("running_var has dtype torch.float64", running_var=torch.ones(4).double()),
         case("both be tensors", running_var=None),
-        case("num_batches_tracked must be", num_batches_tracked=torch.tensor(0.0)),
+        case("num_batches_tracked must be", num_batches_tracked=torch.zeros(2)),
         case("needs num_batches_tracked", num_batches_tracked=None, momentum=None),
         case("more than 1 value per channel", x=lambda x: x[:1, :, :1]),
         case("eps must be .* got 0", eps=0),

@@ -1,9 +1,11 @@
 """The kernels compile, fit their Python structs, and are cached safely. Needs NVRTC but no GPU."""
 
 import itertools
+import runpy
 import struct
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import NamedTuple, get_type_hints
 
 import pytest
@@ -18,7 +20,7 @@ from syncnorm.cuda.batch_norm import programs as batch_norm_programs
 from syncnorm.cuda.batch_norm.tiling import Geometry
 from syncnorm.cuda.exchange import peer, tickets
 from syncnorm.cuda.layer_norm import programs as layer_norm_programs
-from syncnorm.cuda.runtime import arguments, compiler, scratch
+from syncnorm.cuda.runtime import _cupy, arguments, compiler, scratch
 
 FEATURES = [  # Training, activation, residual, in place.
     (True, "relu", True, False),
@@ -87,6 +89,70 @@ def test_exchange_kernel_compiles(module):
             offset = getattr(peer.Status, name).offset
             checks.append(f"static_assert(__INTADDR__(&((Status*)0)->{name}) == {offset});")
     assert b"syncnorm_" in build(module.PROGRAM, *checks, arch=75)
+
+
+@pytest.mark.parametrize(
+    "arch",  # Only the NVRTC of CUDA 12 has the first.
+    [pytest.param(70, marks=pytest.mark.core)]
+    + [pytest.param(arch, marks=pytest.mark.slow) for arch in (75, 80, 86, 89, 90, 100, 120)],
+)
+def test_kernels_compile_for_each_architecture_that_the_readme_names(arch):
+    if arch not in compiler.nvrtc.getSupportedArchs():
+        pytest.skip("this NVRTC does not have it")
+    types = torch.bfloat16, *[torch.float32] * 4
+    variant = batch_norm_programs.Variant(*types, True, "relu", True, False)
+    rows = layer_norm_programs.Rows(768, True, *types[:4], True, False)
+    programs = [
+        *(batch_norm_programs.program(kernel, variant) for kernel in batch_norm_programs.RECORDS),
+        layer_norm_programs.forward_program(rows, *types[1:3], False)[0],
+        layer_norm_programs.backward_program(rows, True, types[1:4], 64 << 10)[0],
+        layer_norm_programs.column_sums_program(types[0], types[1:4]),
+        peer.PROGRAM,
+        tickets.PROGRAM,
+    ]
+    assert all(build(program, arch=arch).startswith(b"\x7fELF") for program in programs)
+
+
+def test_gpu_that_nvrtc_does_not_know_gets_the_nearest_code_of_its_major_version(
+    compilations, monkeypatch
+):
+    known = SimpleNamespace(
+        getSupportedArchs=lambda: (60, 80, 86, 100, 120), getVersion=lambda: (12, 8)
+    )
+    monkeypatch.setattr(compiler, "nvrtc", known)
+    monkeypatch.setattr(compiler, "compile_source", lambda source, flags, arch: b"%d" % arch)
+    assert [compiler.cubin(scratch.WORKSPACE, arch) for arch in (89, 103, 121)] == [
+        b"86",
+        b"100",
+        b"120",
+    ]
+    with pytest.raises(RuntimeError, match=r"compute capability 7\.0 or higher; this one has 6\.0"):
+        compiler.cubin(scratch.WORKSPACE, 60)
+    with pytest.raises(RuntimeError, match="cannot compile for this GPU"):
+        compiler.cubin(scratch.WORKSPACE, 90)
+
+
+@pytest.mark.parametrize(
+    ("installed", "command"),
+    [
+        ({"numpy": "1.26.4"}, "pip install 'cupy-cuda12x>=13.6,<14' cuda-pathfinder"),
+        (
+            {"cupy-cuda13x": "14.0"},
+            "pip uninstall -y cupy-cuda13x && pip install 'cupy-cuda12x>=13.6,<15' cuda-pathfinder",
+        ),
+    ],
+)
+def test_cure_for_a_missing_or_mismatched_cupy(monkeypatch, installed, command):
+    found = [SimpleNamespace(name=name, version=version) for name, version in installed.items()]
+    monkeypatch.setattr(_cupy.metadata, "distributions", lambda: found)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    assert _cupy.cure() == command
+
+
+def test_cupy_of_another_cuda_version_is_reported(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "11.8")
+    with pytest.warns(UserWarning, match="Run: pip uninstall -y cupy-cuda1.x && pip install"):
+        runpy.run_path(_cupy.__file__)
 
 
 def test_a_struct_that_does_not_fit_is_caught():

@@ -86,7 +86,8 @@ def test_subclass_with_its_own_forward_is_left_with_a_warning():
 
     with pytest.warns(UserWarning, match=r"layer '0' \(Doubled\)") as warned:
         model = convert_sync_batchnorm(nn.Sequential(Doubled(4), Renamed(4), nn.InstanceNorm2d(4)))
-    assert [type(layer) for layer in model] == [Doubled, SyncBatchNorm, nn.InstanceNorm2d]
+    assert [isinstance(layer, SyncBatchNorm) for layer in model] == [False, True, False]
+    assert isinstance(model[1], Renamed)
     assert [warning.filename for warning in warned] == [__file__]
 
 
@@ -100,6 +101,79 @@ def test_last_input_decides_what_other_layers_revert_to(make, cls, shape):
         revert_sync_batchnorm(layer)
     layer(random(*shape))
     assert type(revert_sync_batchnorm(layer)) is cls
+
+
+class Frozen(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+class FrozenSync(nn.SyncBatchNorm):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+@pytest.mark.parametrize(
+    "clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+@pytest.mark.parametrize("cls", [Frozen, FrozenSync])
+def test_subclass_keeps_its_behaviour(cls, clone):
+    model, x = (
+        clone(convert_sync_batchnorm(nn.Sequential(cls(4)))).train(),
+        random(5, 4, 3, 2, mean=3),
+    )
+    assert isinstance(model[0], cls) and isinstance(model[0], SyncBatchNorm)
+    assert_close(model(x), x.double() / (1 + 1e-5) ** 0.5)
+    assert f"syncnorm.SyncBatchNorm[{cls.__name__}](4" in repr(model)
+    assert type(revert_sync_batchnorm(model)[0]) is cls
+
+
+def test_printed_model_shows_which_layers_are_ours():
+    model = nn.Sequential(SyncBatchNorm(4), nn.SyncBatchNorm(4))
+    assert "(0): syncnorm.SyncBatchNorm(4" in repr(model) and "(1): SyncBatchNorm(4" in repr(model)
+
+
+HOLDERS = {
+    "compiled": lambda layer: torch.compile(layer, backend="eager"),
+    "list": lambda layer: [layer],
+    "dict": lambda layer: {0: layer},
+    "method": lambda layer: layer.__call__,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_layer_that_is_also_held_in_another_way_runs_as_ours(holder):
+    model, x = nn.Sequential(nn.BatchNorm1d(4)), random(3, 4)
+    model.held = HOLDERS[holder](model[0])
+    for change, is_ours in [
+        (lambda m: m, False),
+        (convert_sync_batchnorm, True),
+        (revert_sync_batchnorm, False),
+    ]:
+        held = change(model).held
+        output = (held if callable(held) else held[0])(x)
+        assert ("SyncBatchNormFunction" in output.grad_fn.name()) == is_ours
+
+
+def test_parametrised_layer_is_not_reverted_and_nothing_changes():
+    model = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4)))
+    nn.utils.parametrize.register_parametrization(model[1], "weight", nn.Softplus())
+    before = list(model)
+    with pytest.raises(ValueError, match=r"layer '1'.* parametrisation"):
+        revert_sync_batchnorm(model)
+    assert list(model) == before and model(random(3, 4)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: convert_sync_batchnorm(nn.BatchNorm1d(4), 2),
+        lambda: SyncBatchNorm(4, process_group=2),
+    ],
+)
+def test_group_size_in_place_of_a_group_fails_at_once(make):
+    with pytest.raises(TypeError, match=r"dist\.new_subgroups"):
+        make()
 
 
 def test_model_pickled_by_the_first_release_opens_whole():

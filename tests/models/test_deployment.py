@@ -10,6 +10,8 @@ from torch import nn
 
 import syncnorm
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
+
 
 def exported(model, x, **options):
     program = torch.export.export(
@@ -43,7 +45,7 @@ def in_onnxruntime(model, x):
 TRACERS = [
     exported,
     pytest.param(lambda model, x: exported(model, x, strict=True), id="exported strictly"),
-    jit_traced,
+    pytest.param(jit_traced, marks=needs_jit),
     fx_traced,
     pytest.param(in_onnxruntime, marks=pytest.mark.stacks),
 ]
@@ -60,21 +62,44 @@ def test_traced_model_computes_the_same_on_other_input(device, kind, tracer):
     assert_close(traced(x), exact(x.double()))
 
 
-@pytest.mark.parametrize("tracer", [exported, jit_traced, fx_traced])
-def test_tracing_in_training_mode_says_what_to_do(tracer):
+@pytest.mark.parametrize("tracer", [exported, pytest.param(jit_traced, marks=needs_jit)])
+def test_tracing_in_training_mode_is_as_torchs_unless_there_is_a_group(
+    device, tracer, one_rank_group
+):
+    (model, exact), x = make("converted", device), random(2, 3, 6, 8, device=device)
+    traced = tracer(model.train(), x)
+    exact.load_state_dict(traced.state_dict())
+    assert_close(traced(x), exact.train()(x.double()))
+    assert_close(traced.state_dict()["norm.running_var"], exact.norm.running_var)
     with pytest.raises(RuntimeError, match=r"Call model.eval\(\)"):
-        tracer(make("converted", "cpu")[0].train(), random(2, 3, 6, 8))
+        tracer(syncnorm.convert_sync_batchnorm(model, one_rank_group), x)
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_fx_graph_follows_the_mode_that_is_set_later(training, has_hook):
+    (model, exact), x = make("fused", "cpu"), random(2, 3, 6, 8)
+    for each in (model, exact) if has_hook else ():
+        each.norm.register_forward_hook(lambda _, __, output: output * 2)
+    traced = torch.fx.symbolic_trace(model.train(training)).train(not training)
+    assert_close(traced(x), exact.train(not training)(x.double()))
+    assert_close(model.norm.running_var, exact.norm.running_var)
+    dropout = nn.Sequential(syncnorm.FusedDropoutResidualLayerNorm(8, p=0.5, prenorm=True))
+    traced = torch.fx.symbolic_trace(dropout.train(training)).train(not training)
+    assert traced(x)[1].all() == training
 
 
 def test_reverted_model_can_be_scripted_and_fused_for_quantisation():
     model, exact = make("fused", "cpu")
     model, x = syncnorm.revert_sync_batchnorm(model), random(2, 3, 6, 8)
-    assert_close(torch.jit.script(model)(x), exact(x.double()))
+    if hasattr(torch.jit, "script"):
+        assert_close(torch.jit.script(model)(x), exact(x.double()))
     folded = torch.ao.quantization.fuse_modules(model, [["stem.0", "stem.1", "stem.2"]])
     assert isinstance(folded.stem[1], nn.Identity)
     assert_close(folded(x), exact(x.double()))
 
 
+@needs_jit
 @pytest.mark.parametrize("kind", ["converted", "layer norm"])
 def test_scripting_says_what_to_do(kind):
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):

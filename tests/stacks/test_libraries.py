@@ -1,6 +1,7 @@
 """Other libraries' tensors and wrappers, and their models as earlier releases pickled them."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from fusion import assert_same_results
 from oracle import assert_close, random
 from torch import nn
 from torchrun import TESTS
+from whole_batch import conv_net
 
 import syncnorm
 
@@ -51,5 +53,85 @@ def test_model_pickled_by_the_first_release_opens_whole(device, name):
     stored = torch.load(TESTS / "stored/libraries-0.1.0.pt", device, weights_only=False)
     model, plain = stored[name]["model"], stored[name]["plain"]
     assert_same_results(model, plain, stored["input"])
+    assert all(
+        isinstance(new, type(old))
+        for new, old in zip(model.modules(), plain.modules(), strict=True)
+    )
     reverted = syncnorm.revert_sync_batchnorm(model)
     assert [type(m) for m in reverted.modules()] == [type(m) for m in plain.modules()]
+
+
+def timm_net(x):
+    net = need("timm").create_model("test_efficientnet", num_classes=2).to(x)
+    for name, tensor in net.state_dict().items():
+        if name.endswith(("running_mean", "bias")):
+            nn.init.normal_(tensor, std=0.3)
+    return net
+
+
+def freeze_and_thaw(model):
+    need("timm").utils.freeze(model), need("timm").utils.unfreeze(model)
+    return model
+
+
+def with_features(model):
+    extraction = need("torchvision").models.feature_extraction
+    return extraction.create_feature_extractor(model, {"bn1": "out"})
+
+
+TOOLS = {
+    "timm's freeze": lambda model: need("timm").utils.freeze(model) or model,
+    "timm's unfreeze": freeze_and_thaw,
+    "timm's converter": lambda model: need("timm").layers.convert_sync_batchnorm(model),
+    "timm's features": lambda model: need("timm").models.create_feature_extractor(
+        model, {"bn1": "out"}
+    ),
+    "torchvision's features": with_features,
+    "mmengine's revert": lambda model: need("mmengine.model").revert_sync_batchnorm(model),
+    "lightning's revert": lambda model: (
+        need("lightning").pytorch.plugins.TorchSyncBatchNorm().revert(model)
+    ),
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_tool_does_to_a_converted_model_what_it_does_to_the_original(tool):
+    x = random(4, 3, 32, 32, dtype=torch.float64)
+    original = timm_net(x)
+    model = syncnorm.convert_sync_batchnorm(copy.deepcopy(original))
+    assert_same_results(*(TOOLS[tool](each).to(x) for each in (model, original)), x, 1e-9)
+
+
+@pytest.mark.parametrize("library", ["torch", "mmengine"])
+def test_converting_again_is_right_or_warns(library):
+    convert = (
+        nn.SyncBatchNorm.convert_sync_batchnorm
+        if library == "torch"
+        else need("mmengine.model").convert_sync_batchnorm
+    )
+    x, original = random(4, 3, 6, 6, dtype=torch.float64), conv_net("cpu")
+    assert_same_results(convert(syncnorm.convert_sync_batchnorm(conv_net("cpu"))), original, x)
+    with pytest.warns(UserWarning, match="drops the activation"):
+        convert(syncnorm.convert_sync_batchnorm(timm_net(x)))
+
+
+def test_lightning_plugin_undoes_only_what_it_did():
+    need("lightning")
+    from syncnorm.lightning import SyncNorm
+
+    layers = [nn.BatchNorm1d(4), nn.SyncBatchNorm(4), syncnorm.SyncBatchNorm(4), nn.ReLU()]
+    model, plugin = nn.Sequential(*layers), SyncNorm(skip_nonfinite=True, fuse=True)
+    plugin.apply(model)
+    assert all(layer.skip_nonfinite for layer in model[:3])
+    plugin.revert(model)
+    assert [type(layer) for layer in model] == [type(layer) for layer in layers]
+    assert not model[2].skip_nonfinite and model[2](random(3, 4), activation="relu").min() == 0
+    assert b"_fuse" not in pickle.dumps(model) and model(random(3, 4)).shape == (3, 4)
+
+
+def test_fvcore_counts_a_model_in_training_mode():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("fvcore needs TorchScript")
+    count, x = need("fvcore.nn").FlopCountAnalysis, random(2, 3, 6, 6, dtype=torch.float64)
+    model = syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(conv_net("cpu")))
+    assert count(model, x).by_operator() == count(conv_net("cpu"), x).by_operator()

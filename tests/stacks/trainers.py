@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -21,6 +22,15 @@ from whole_batch import (
 import syncnorm
 
 STEPS = 3
+
+
+@contextmanager
+def patched():
+    syncnorm.patch()
+    try:
+        yield
+    finally:
+        syncnorm.unpatch()
 
 
 def need(name):
@@ -161,6 +171,48 @@ def case_mmengine_and_mmcv(job):
     assert_same_state(net, trained_reference(job, Net("BN")))
 
 
+def case_mmcvs_syncbn_under_patch(job):
+    need("mmcv")
+    from mmcv.cnn import ConvModule
+    from mmengine.model import MMDistributedDataParallel
+
+    def make(norm):
+        torch.manual_seed(1)
+        return ConvModule(3, 8, 3, norm_cfg={"type": norm}).to(job.device).double()
+
+    net, reference = make("SyncBN"), make("BN")
+    with patched():
+        train_beside(job, MMDistributedDataParallel(module=net), reference)
+    assert_same_state(net, reference)
+
+
+def case_hugging_face_trainer(job):
+    transformers, _ = need("transformers"), need("accelerate")
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+
+    class Task(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = syncnorm.fuse_activations(
+                syncnorm.convert_sync_batchnorm(conv_net(job.device))
+            )
+
+        def forward(self, x):
+            return {"loss": loss_of(self.net(x))}
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader([{"x": x} for x in loader(job)], batch_size=None)
+
+    task = Task()
+    arguments = transformers.TrainingArguments(
+        job.folder, use_cpu=job.device.type == "cpu", max_steps=STEPS, max_grad_norm=0,
+        lr_scheduler_type="constant", save_strategy="no", report_to="none", disable_tqdm=True,
+    )  # fmt: skip
+    Trainer(task, arguments, optimizers=(torch.optim.SGD(task.parameters(), lr=0.05), None)).train()
+    assert_same_state(task.net, trained_reference(job, conv_net(job.device)))
+
+
 def case_detectron2(job):
     pytest.importorskip("detectron2", reason="detectron2 has no wheels: install it from source")
     from detectron2.modeling.backbone.resnet import BasicStem, BottleneckBlock
@@ -189,11 +241,22 @@ def case_accelerate(job):
     assert_same_state(net, trained_reference(job, conv_net(job.device)))
 
 
-def case_lightning(job):
+def case_lightning_plugin(job):
+    need("lightning")
+    from syncnorm.lightning import SyncNorm
+
+    task = fit_with_lightning(job, plugins=[SyncNorm(fuse=True)])
+    assert type(task.net[1]) is nn.BatchNorm2d and type(task.net) is nn.Sequential
+
+
+def case_lightnings_own_switch_under_patch(job):
+    with patched():
+        fit_with_lightning(job, sync_batchnorm=True)
+
+
+def fit_with_lightning(job, **options):
     lightning = need("lightning")
     from lightning.pytorch.strategies import DDPStrategy
-
-    from syncnorm.lightning import SyncNorm
 
     class Task(lightning.LightningModule):
         def __init__(self):
@@ -201,7 +264,7 @@ def case_lightning(job):
             self.net = conv_net("cpu")
 
         def training_step(self, x):
-            assert type(self.net[1]) is syncnorm.SyncBatchNorm
+            assert isinstance(self.net[1], (syncnorm.SyncBatchNorm, nn.SyncBatchNorm))
             return loss_of(self.net(x))
 
         def configure_optimizers(self):
@@ -211,11 +274,11 @@ def case_lightning(job):
     lightning.Trainer(
         accelerator=job.device.type,
         strategy=DDPStrategy(parallel_devices=[job.device] * job.ranks),
-        plugins=[SyncNorm(fuse=True)],
+        **options,
         max_epochs=1,
         use_distributed_sampler=False,
         barebones=True,
         default_root_dir=job.folder,
     ).fit(task, loader(job))
-    assert type(task.net[1]) is nn.BatchNorm2d and type(task.net) is nn.Sequential
     assert_same_state(task.net.to(job.device), trained_reference(job, conv_net(job.device)))
+    return task

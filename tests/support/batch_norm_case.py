@@ -87,7 +87,7 @@ def check(layer, parts, rank=0, *, grads=None, residuals=None, needs_grad=True, 
     x = parts[rank].detach().requires_grad_(needs_grad)
     residual = residuals and residuals[rank].detach().requires_grad_()
     output = (layer if call is None else call)(
-        x.clone() if layer.inplace else x, residual=residual, **how
+        x.clone() if getattr(layer, "inplace", False) else x, residual=residual, **how
     )
     output.backward(grads[rank])
     compare(layer, exact, rank, x, output, residual)

@@ -26,6 +26,7 @@ _C_TYPES = {
 _HEADER_FLAGS = {torch.float16: "-DUSES_FLOAT16", torch.bfloat16: "-DUSES_BFLOAT16"}
 _CACHE_FILES = 1024  # Disk space (about 100 kB each) against compiling again.
 _DIGEST_BYTES = 32
+LOWEST_ARCH = 70  # The kernels use its memory model.
 
 
 class Program(NamedTuple):
@@ -54,6 +55,7 @@ def cache_folder() -> Path:
 
 def cubin(program: Program, arch: int) -> bytes:
     """The program's machine code for a compute capability such as 90."""
+    arch = _nearest_arch(arch)
     key = repr((_sources_digest(), nvrtc.getVersion(), arch, program))
     digest = hashlib.sha256(key.encode()).hexdigest()[:32]
     path = cache_folder() / f"{program.name.replace('/', '-')}-{digest}.cubin"
@@ -68,12 +70,23 @@ def cubin(program: Program, arch: int) -> bytes:
     return code
 
 
-def compile_source(source: str, flags: tuple[str, ...], arch: int) -> bytes:
-    if arch not in nvrtc.getSupportedArchs():
+def _nearest_arch(arch: int) -> int:
+    """Machine code also runs on the later GPUs of its major version."""
+    if arch < LOWEST_ARCH:
+        raise RuntimeError(
+            f"syncnorm's kernels need a GPU of compute capability {LOWEST_ARCH / 10} or higher; "
+            f"this one has {arch / 10}"
+        )
+    usable = [each for each in nvrtc.getSupportedArchs() if arch // 10 * 10 <= each <= arch]
+    if not usable:
         raise RuntimeError(
             f"NVRTC {nvrtc.getVersion()} cannot compile for this GPU (sm_{arch}): install a build "
             "of torch, and the CuPy to go with it, whose CUDA version supports the GPU"
         )
+    return max(usable)
+
+
+def compile_source(source: str, flags: tuple[str, ...], arch: int) -> bytes:
     includes = f"-I{KERNELS}", f"-I{_cuda_headers()}"
     options = [f"-arch=sm_{arch}", "-std=c++17", "-default-device", *includes, *flags]
     handle = nvrtc.createProgram(source, "syncnorm.cu", (), ())

@@ -1,8 +1,7 @@
-"""PyTorch's own SyncBatchNorm tests, run from its wheel with our class swapped in.
+"""PyTorch's own SyncBatchNorm tests, run from its wheel under `syncnorm.patch()`.
 
-They ask for a GPU per rank, so a shim maps every rank to the job's device. Eleven of the thirteen
-are here. test_ddp_sync_bn_training_vs_eval asserts an all-gather, and test_sync_bn_logged that DDP
-has found torch's own class.
+They ask for a GPU per rank, so a shim maps every rank to the job's device. Twelve of the thirteen
+are here. test_ddp_sync_bn_training_vs_eval cannot apply: it asserts an all-gather.
 """
 
 import importlib
@@ -15,11 +14,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 import syncnorm
+from syncnorm._models import patch
+
+syncnorm.patch()
 
 
 class OneDevice(TorchFunctionMode):
@@ -50,20 +51,17 @@ def run(job, name):
             dist.all_reduce(torch.zeros(1, device=job.device))
 
     wrap, set_device, used = DistributedDataParallel.__init__, torch.cuda.set_device, []
-    forward = syncnorm.SyncBatchNorm.forward
+    forward = patch.run_layer
     patches = [
-        (nn, "SyncBatchNorm", syncnorm.SyncBatchNorm),
-        (syncnorm.SyncBatchNorm, "forward", lambda *args: used.append(1) or forward(*args)),
+        (patch, "run_layer", lambda *args: used.append(1) or forward(*args)),
         (DistributedDataParallel, "__init__", lambda self, module, **_: wrap(self, module)),
-        # DDP refuses, on the CPU, whatever is called nn.SyncBatchNorm.
-        (DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None),
         (torch.cuda, "set_device", lambda _: job.device.type == "cuda" and set_device(job.device)),
     ]
     if job.device.type == "cpu":
         patches.append((torch.cuda, "current_device", lambda: 0))
     with ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(mock.patch.object(*patch))
+        for each in patches:
+            stack.enter_context(mock.patch.object(*each))
         stack.enter_context(OneDevice(job.device))
         try:
             inspect.unwrap(getattr(base, name))(Test(name))  # Without its "needs N GPUs" guards.
@@ -110,6 +108,10 @@ def case_uneven_inputs(job):
 
 def case_inference(job):
     assert run(job, "test_ddp_inference") == (job.rank == 0)
+
+
+def case_logged(job):
+    run(job, "test_sync_bn_logged")
 
 
 def case_process_group(job):

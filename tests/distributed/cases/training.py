@@ -10,7 +10,7 @@ import torch.distributed as dist
 from batch_norm_case import check, compare, expect, make_layer
 from oracle import assert_close, channels_last, random
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -94,6 +94,25 @@ def case_fsdp2_layer_called_outside_its_root(job):
         with pytest.raises(TypeError, match="weight is a DTensor, but input is not"):
             layer(batches(job, 0, torch.float32)[job.rank])
     assert model[0].num_batches_tracked == 0
+
+
+def case_reverting_after_fully_shard(job):
+    mesh, parts = init_device_mesh(job.device.type, (job.ranks,)), batches(job, 0)
+    model, reference = fully_shard(converted(job), mesh=mesh), conv_net(job.device)
+    assert_close(syncnorm.revert_sync_batchnorm(model)(parts[0]), reference(parts[0]))
+    model = converted(job)
+    fully_shard(model[4], mesh=mesh)
+    with pytest.raises(ValueError, match=r"layer '4'.* fully_shard"):
+        syncnorm.revert_sync_batchnorm(model)
+    assert type(model[1]) is syncnorm.SyncBatchNorm
+
+
+def case_fsdp1(job):
+    model, reference = converted(job), conv_net(job.device)
+    wrapped = FullyShardedDataParallel(model, device_id=job.device, use_orig_params=True)
+    train_beside(job, wrapped, reference)
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        assert_same_state(model, reference)
 
 
 def case_checkpointing_and_local(job):
