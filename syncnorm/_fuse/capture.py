@@ -13,7 +13,7 @@ from torch import fx, nn
 
 from .._batch_norm.module import SyncBatchNorm
 from .._torch import dynamo
-from .._torch.modules import has_global_hooks, has_hooks
+from .._torch.modules import has_global_hooks, has_own_hooks
 from .._torch.tracing import is_unwatched
 from . import eager, patterns, report
 from .nodes import LAYER
@@ -85,7 +85,7 @@ class Capture(dynamo.CallOverride):
             return dynamo.call_with_hooks(block, None, args, kwargs)
         if not self._captures or "forward" in vars(block):
             result = dynamo.call_with_hooks(block, None, args, kwargs)
-        elif has_hooks(block):  # They run as ever, outside the graph.
+        elif has_own_hooks(block):  # They run as ever, outside the graph.
             forward = functools.partial(self._forward, block)
             result = dynamo.call_with_hooks(block, forward, args, kwargs)
         else:

@@ -15,8 +15,8 @@ from .plan import EagerPlan, Plan
 
 
 class LayerNormFunction(torch.autograd.Function):
-    """Returns the plan's `Results`. z is among them whenever it is made, as double backward
-    reaches the inputs through it."""
+    """Returns the plan's `Results`, up to the last that is asked for. z is among them whenever it
+    is made, as double backward reaches the inputs through it."""
 
     @staticmethod
     def forward(
@@ -34,15 +34,15 @@ class LayerNormFunction(torch.autograd.Function):
         ctx.save_for_backward(input if z is None else z, weight, stats)
         ctx.call = plan, seed  # No hook sees the seed, since one that rounds would change the mask.
         ctx.set_materialize_grads(False)
-        if not plan.spec.options.return_stats:
-            return output, z, mask, None
-        ctx.mark_non_differentiable(stats)
-        return output, z, mask, stats
+        if plan.returns_stats:
+            ctx.mark_non_differentiable(stats)
+            return output, z, mask, stats
+        return (output, z) if mask is None else (output, z, mask)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Any, grad_z: Any, *_: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         plan, seed = ctx.call
-        saved, (grad_output, grad_z, _, _) = record(Saved, ctx.saved_tensors), gradients
+        saved = record(Saved, ctx.saved_tensors)
         needs, is_shared = plan.needs(ctx.needs_input_grad[:5])
         if grad_output is None:  # Only z was used.
             spec = plan.spec

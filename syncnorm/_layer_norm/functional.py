@@ -95,12 +95,11 @@ def _is_for_backward(inputs: tuple[Any, ...]) -> bool:
 
 
 def _asked_for(results: tuple[Any, ...], options: Options) -> list[Tensor]:
-    output, z, mask, stats = results
-    asked = [output, z] if options.prenorm else [output]
-    if mask is not None:
-        asked.append(mask)
-    if stats is not None:
-        asked += stats.view(2, *output.shape[:-1]).unbind()
+    asked = [*results[:2]] if options.prenorm else [results[0]]
+    if options.return_mask:
+        asked.append(results[2])
+    if options.return_stats:
+        asked += results[3].view(2, *results[0].shape[:-1]).unbind()
     return asked
 
 

@@ -14,6 +14,7 @@ from .reference import ReferenceSteps
 class Plan:
     def __init__(self, spec: Spec, steps: Steps) -> None:
         self.spec, self.steps, self.drops = spec, steps, spec.options.drops
+        self.returns_stats = spec.options.return_stats
         # With nothing between them, the input and the residual have one gradient.
         types = spec.types
         self._is_plain_sum = not self.drops and spec.options.scale == 1

@@ -24,6 +24,7 @@ _SETTINGS = {
     "trace_numpy": False,  # It would draw numpy's random numbers from torch's generator.
     "specialize_float": True,
     "suppress_errors": False,
+    "record_runtime_overhead": False,  # Its marks for the profiler take 15 µs a call.
     "recompile_limit": 256,  # The caller keeps a lower limit of its own.
 }
 _MODE_SWITCHES = "_set_grad_enabled", "_enter_autocast", "_enter_inference_mode"
@@ -49,6 +50,26 @@ def _forward(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not is_dynamo_compiling():
         return MISSED
     return type(block).forward(block, *args, **kwargs)
+
+
+_set_callback = private(
+    "_C._dynamo.eval_frame.set_eval_frame", bool, lambda set: set(set(None)) is None
+)
+
+
+def _from_cache(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch._dynamo.run`, less its wrapper, which costs a small block more than fusion saves."""
+    if _set_callback is bool:
+        return torch._dynamo.run(function)
+
+    def run(*call: Any) -> Any:
+        before = _set_callback(False)
+        try:
+            return function(*call)
+        finally:
+            _set_callback(before)
+
+    return run
 
 
 class CaptureError(Exception):
@@ -80,7 +101,7 @@ class Graphs:
             return run
 
         try:
-            self.run = torch._dynamo.run(self._function)
+            self.run = _from_cache(self._function)
             _thread.is_capturing = True
             with torch._dynamo.config.patch(_SETTINGS):
                 result = torch.compile(self._function, backend=compile_graph, fullgraph=True)(*call)

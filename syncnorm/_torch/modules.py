@@ -1,6 +1,7 @@
 """The tables inside an `nn.Module`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -22,15 +23,29 @@ def tables(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     return getattr(module, "_parameters", _NO_TABLE), getattr(module, "_buffers", _NO_TABLE)
 
 
+def _hook_reader(holder: object, prefix: str) -> Callable[[Any], tuple[Any, ...]]:
+    """In doubt, it says that there are hooks."""
+    names = [prefix + table for table in _HOOKS]
+    return attrgetter(*names) if all(hasattr(holder, n) for n in names) else lambda _: (True,)
+
+
+_own_hooks, _global_hooks = _hook_reader(nn.Module(), ""), _hook_reader(_all_modules, "_global")
+
+
 def has_global_hooks() -> bool:
-    """In doubt, yes."""
-    return any(getattr(_all_modules, "_global" + table, True) for table in _HOOKS)
+    return any(_global_hooks(_all_modules))
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    return any(_own_hooks(module))
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether anything would notice if the module's call were skipped. In doubt, yes."""
-    has_own = any(getattr(module, table, True) for table in _HOOKS)
-    return has_own or has_global_hooks() or "forward" in module.__dict__
+    """Whether anything would notice if the module's call were skipped. Dynamo can trace this."""
+    for table in _HOOKS:
+        if getattr(module, table, True) or getattr(_all_modules, "_global" + table, True):
+            return True
+    return "forward" in module.__dict__
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:

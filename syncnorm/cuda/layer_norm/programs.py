@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 import torch
 
 from ..._checks import accumulator
-from ..runtime.arguments import Data, Double, Int32, Int64, UInt32
+from ..runtime.arguments import Data, Double, Int32, Int64, Pointer, UInt32
 from ..runtime.compiler import Program
 from .tiling import Tiling, backward_tiling, forward_tiling
 
@@ -19,11 +19,11 @@ class Forward(NamedTuple):
     scale: Annotated[Double, "problem"]
     share: Annotated[Double, "problem"]
     seed: Annotated[Data, "problem"]
-    input: Data
-    residual: Data
-    weight: Data
-    bias: Data
-    input_bias: Data
+    input: Pointer
+    residual: Pointer
+    weight: Pointer
+    bias: Pointer
+    input_bias: Pointer
     output: Data
     z: Data
     mask: Data
@@ -38,11 +38,11 @@ class Backward(NamedTuple):
     scale: Annotated[Double, "problem"]
     share: Annotated[Double, "problem"]
     seed: Annotated[Data, "problem"]
-    grad_output: Data
-    grad_z: Data
-    z: Data
-    weight: Data
-    stats: Data
+    grad_output: Pointer
+    grad_z: Pointer
+    z: Pointer
+    weight: Pointer
+    stats: Pointer
     grad_input: Data
     grad_residual: Data
     partials: Data

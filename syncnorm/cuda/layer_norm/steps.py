@@ -55,14 +55,6 @@ class _Backward(NamedTuple):
     launch_column_sums: Callable[..., None] | None  # If a parameter needs a gradient.
 
 
-def _is_aligned(tensors: tuple[Any, ...]) -> bool:
-    addresses = 0
-    for tensor in tensors:
-        if tensor is not None:
-            addresses |= tensor.data_ptr()
-    return not addresses % 16
-
-
 class CudaSteps:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.options, self.device = spec, spec.options, spec.device.index
@@ -124,16 +116,18 @@ class CudaSteps:
         mask = empty(shape, strides, torch.bool) if self.returns_mask else None
         stats = empty((2, rows), (rows, 1), self.accumulator) if self.makes_stats else None
         if rows:
-            aligned = _is_aligned(inputs)
+            at = [0 if tensor is None else tensor.data_ptr() for tensor in inputs]
+            input, residual, weight, bias, input_bias = at
+            aligned = not (input | residual | weight | bias | input_bias) % 16
             launch = self.forwards.get(aligned) or self._bind_forward(aligned)
             launch(
                 launch_stream(self.device),
                 seed=seed,
-                input=inputs.input,
-                residual=inputs.residual,
-                weight=inputs.weight,
-                bias=inputs.bias,
-                input_bias=inputs.input_bias,
+                input=input,
+                residual=residual,
+                weight=weight,
+                bias=bias,
+                input_bias=input_bias,
                 output=output,
                 z=z,
                 mask=mask,
@@ -144,8 +138,9 @@ class CudaSteps:
     def backward(
         self, incoming: Incoming, saved: Saved, seed: Tensor | None, needs: Types
     ) -> list[Tensor | None]:
-        (grad_output, grad_z), (z, weight, stats) = incoming, saved
-        form = _is_aligned((grad_output, grad_z, z, weight)), grad_z is not None, needs
+        at = [0 if tensor is None else tensor.data_ptr() for tensor in (*incoming, *saved)]
+        grad_output, grad_z, z, weight, stats = at
+        form = not (grad_output | grad_z | z | weight) % 16, incoming.grad_z is not None, needs
         blocks, launch, launch_column_sums = self.backwards.get(form) or self._bind_backward(*form)
 
         (shape, strides), width, empty = self.whole, (self.width,), cuda.empty
