@@ -16,6 +16,7 @@ from .._torch import dynamo
 from .._torch.modules import has_global_hooks, has_own_hooks
 from .._torch.tracing import is_unwatched
 from . import eager, patterns, report
+from .classes import ClassGuard
 from .nodes import LAYER
 
 _ATTRIBUTE = "_syncnorm_capture"
@@ -61,7 +62,7 @@ class Capture(dynamo.CallOverride):
     ) -> None:
         self._block = (lambda: None) if block is None else weakref.ref(block)
         self._fusion, self._captures, self._is_model = fusion, captures, is_model
-        self._graphs = dynamo.Graphs()
+        self._graphs, self._classes = dynamo.Graphs(), ClassGuard(None)
         self._counts: Counter[tuple[bool, bool]] = Counter()  # By training and grad mode.
         if block is not None:
             vars(block)[_ATTRIBUTE] = self
@@ -97,6 +98,8 @@ class Capture(dynamo.CallOverride):
         return result
 
     def _forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._classes.holds():
+            self._graphs, self._classes = dynamo.Graphs(), ClassGuard(None)
         result = self._graphs.run(block, args, kwargs)
         if result is not dynamo.MISSED:
             return result
@@ -105,6 +108,7 @@ class Capture(dynamo.CallOverride):
             return type(block).forward(block, *args, **kwargs)
         try:
             _check_can_capture(block, self._counts[mode])
+            self._classes = ClassGuard(block)
             result = self._graphs.capture_and_run(eager.compile_graph, block, args, kwargs)
             self._counts[mode] += 1
             return result

@@ -27,16 +27,40 @@ def is_nccl(group: Any) -> bool:
 def nccl_backend(group: Any) -> Any:
     """The group's ProcessGroupNCCL, unless it has another or something is wrapped around it."""
     backend = _cuda_backend(group) if type(group) is dist.ProcessGroup else None
-    return backend if type(backend) is getattr(dist, "ProcessGroupNCCL", None) else None
+    plain = [getattr(dist, name, None) for name in ("ProcessGroupNCCL", "ProcessGroupNCCL2")]
+    return backend if type(backend) in plain else None
 
 
 def communicator_getter(group: Any) -> Callable[[], int] | None:
-    """It gives the communicator for the current device, or 0, and raises if that is aborted."""
+    """It gives the communicator for the current device, or 0 if torch must make the next call.
+    It raises once the group is aborted or destroyed."""
     backend = nccl_backend(group)
     try:
-        return backend._comm_ptr if type(backend._comm_ptr()) is int else None
+        if type(backend._comm_ptr()) is not int:
+            return None
+        return _checked(backend) if type(backend).__name__.endswith("2") else backend._comm_ptr
     except _CHANGED:
         return None
+
+
+def _checked(backend: Any) -> Callable[[], int]:
+    """ProcessGroupNCCL2 has one communicator, whatever the device, and gives it without a check.
+    It sets its error before it frees that, and afterwards gives 0."""
+    get_error, get_communicator = backend.get_error, backend._comm_ptr
+    success, is_first, has_had_one = type(get_error()).SUCCESS, True, False
+
+    def communicator() -> int:
+        nonlocal is_first, has_had_one
+        if is_first:  # torch's call checks the device.
+            is_first = False
+            return 0
+        pointer = get_communicator()
+        if get_error() != success or (has_had_one and not pointer):
+            raise dist.DistBackendError("the process group has been aborted or destroyed")
+        has_had_one = bool(pointer)
+        return pointer
+
+    return communicator
 
 
 def timeout_of(group: Any) -> float:

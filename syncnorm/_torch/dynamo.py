@@ -22,6 +22,7 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # Or a hook that is added later would be ignored.
     "optimize_ddp": False,  # Its splitter has nothing to gain here, and fails on dynamic shapes.
     "trace_numpy": False,  # It would draw numpy's random numbers from torch's generator.
+    "skip_tensor_guards_with_matching_dict_tags": False,  # Or it would miss a frozen parameter.
     "specialize_float": True,
     "suppress_errors": False,
     "record_runtime_overhead": False,  # Its marks for the profiler take 15 µs a call.

@@ -121,6 +121,7 @@ CHANGES = {
     "new attribute": lambda block: setattr(block, "mask", block.shift.detach() * 3),
     "new child": lambda block: setattr(block, "extra", nn.Tanh()),
     "other activation": lambda block: setattr(block, "leaky", nn.GELU()),
+    "class of a child": lambda block: setattr(block.leaky, "__class__", nn.Tanh),
     "slope": lambda block: setattr(block.leaky, "negative_slope", 0.9),
     "no norm": lambda block: setattr(block, "norm", nn.Identity()),
     "momentum": lambda block: setattr(block.norm, "momentum", 0.7),
@@ -150,6 +151,22 @@ def test_later_changes_take_effect(x, change):
     assert_same_results(model, original, x, modes=[True])
     assert syncnorm.fusion_report(model) == {"norm": "fused: add, leaky_relu"}
     CHANGES[change](original), CHANGES[change](model)
+    assert_same_results(model, original, x, modes=[True])
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        (nn.LeakyReLU, "forward", lambda _, x: x.tanh()),
+        (nn.Conv1d, "_conv_forward", lambda _, x, *__: x),
+    ],
+    ids=["forward", "helper"],
+)
+def test_method_of_a_childs_class_that_is_replaced_later(x, monkeypatch, member):
+    original = Residual().to(x)
+    model = fuse(original)
+    assert_same_results(model, original, x, modes=[True])
+    monkeypatch.setattr(*member)
     assert_same_results(model, original, x, modes=[True])
 
 
