@@ -39,6 +39,11 @@ def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
     )
 
 
+def strided(tensor: Tensor) -> Tensor:
+    """A gradient may be sparse. A batched one must not be asked to become dense."""
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
+
+
 def is_beyond_kernels(tensors: Sequence[Tensor | None], is_eager: bool) -> bool:
     """Whether a backward pass has a tensor that only torch's own ops can read, however it is
     copied. Unless the plan `is_eager`, its custom ops leave a wrapper to unwrap itself."""
@@ -95,8 +100,7 @@ class Gate:
     def _mend(self, name: str, tensor: Tensor, form: Form) -> Tensor:
         if kinds.overriding([tensor]):  # Its class could change what any call below does.
             tensor = Tensor.as_subclass(tensor, Tensor)
-        if tensor.layout is not torch.strided:
-            tensor = tensor.to_dense()
+        tensor = strided(tensor)
         _check_backed(name, tensor)
         if not kinds.has_storage(tensor) or kinds.is_lazy_zeros(tensor) or tensor.is_neg():
             tensor = tensor.clone()  # It also waits for a pending collective.

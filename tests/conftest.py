@@ -18,6 +18,9 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     torch.set_num_threads(1)
 
+# Probing and compiling for the processor's vector units takes most of Inductor's time here.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
 # Comparisons of whole models need convolutions that are exact to float32.
 torch.backends.cudnn.allow_tf32 = False
 
@@ -28,7 +31,7 @@ CORE = (
     "|test_convert|test_deployment|test_patch.py::test_(patched|torchs)|test_launchers"
     "|test_capture.py::test_(ordinary|later|copy|users_own|checkpointed)|test_pattern\\["
     "|one_graph_for_all|test_exchange_kernel_compiles"
-    "|cpu-(training|compiled|fused)-2"
+    "|monai|fvcore|cpu-(training|compiled|fused)-2"
 )
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._exchange.exchange import DOUBLE_BACKWARD, Exchange
+from .._gate import strided
 from .activations import ACTIVATIONS, activate
 from .call import Inputs, Needs, Options, Saved
 from .plan import Gradients, Plan
@@ -73,7 +74,7 @@ def backward(
         count = count + (count == 0)
         return (first / count).view(shape), (second / count).view(shape)
 
-    x, g = input.double(), grad_output.to_dense().double()
+    x, g = input.double(), strided(grad_output).double()
     if options.training:
         rough_mean = statistics[:channels] / statistics[-1].clamp(min=1)
         x = x - rough_mean.view(shape)  # Keeps the digits.

@@ -12,7 +12,7 @@ from .._backend import on_device_of
 from .._exchange.choice import exchange_of
 from .._exchange.exchange import Exchange
 from .._exchange.names import address
-from .._gate import has_strides
+from .._gate import has_strides, strided
 from .._plan_cache import PlanCache, record
 from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
 from .._torch.distributed import group_named
@@ -253,7 +253,7 @@ class TracedPlan(Plan):
         if saved.open_bits is not None and not has_strides(values, spec.strides):
             values = values.new_empty_strided(spec.shape, spec.strides).copy_(values)
         field = "output" if saved.input is None else "input"
-        return grad_output.to_dense(), saved._replace(**{field: values.to(spec.types.input)})
+        return strided(grad_output), saved._replace(**{field: values.to(spec.types.input)})
 
     def backward(
         self,

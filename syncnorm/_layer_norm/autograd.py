@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._backend import warn_of_formulas
-from .._gate import is_beyond_kernels
+from .._gate import is_beyond_kernels, strided
 from .._plan_cache import record
 from .._torch.tensors import may_have_tangents
 from . import formulas, ops
@@ -76,5 +76,5 @@ def _differentiable_backward(
     mask = None if seed is None else ops.keep_mask(spec, seed)
     options = spec.options
     normalised, _, rstd = formulas.normalise(formulas.widen(saved.z), options.eps, options.rms)
-    dense = Incoming(*(None if each is None else each.to_dense() for each in incoming))  # type: ignore[arg-type]
+    dense = Incoming(*(None if each is None else strided(each) for each in incoming))  # type: ignore[arg-type]
     return formulas.gradients(dense, normalised, rstd, saved.weight, mask, options, needs)

@@ -21,19 +21,25 @@ class Options(NamedTuple):
 
     @property
     def drops(self) -> bool:
-        return self.training and self.p > 2**-17  # A smaller p rounds to no draw of the 65536.
+        return drops_and_scale(self)[0]
+
+    @property
+    def scale(self) -> float:
+        return drops_and_scale(self)[1]
 
     @property
     def drop_threshold(self) -> int:
         """An element is dropped if its 16 random bits are below this."""
         return round(self.p * 65536)
 
-    @property
-    def scale(self) -> float:
-        """Of the elements that are kept."""
-        if self.mode == "upscale_in_train":
-            return 1 / (1 - self.p) if self.drops and self.p < 1 else 1.0
-        return 1.0 if self.training else 1.0 - self.p
+
+def drops_and_scale(options: Options) -> tuple[bool, float]:
+    """Whether anything is dropped, and the scale of the elements that are kept. Dynamo in torch
+    2.8 can trace this, but not the properties."""
+    drops = options.training and options.p > 2**-17  # A smaller p rounds to no draw of the 65536.
+    if options.mode == "upscale_in_train":
+        return drops, 1 / (1 - options.p) if drops and options.p < 1 else 1.0
+    return drops, 1.0 if options.training else 1.0 - options.p
 
 
 class Inputs(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .call import Incoming, Inputs, Options, Types
+from .call import Incoming, Inputs, Options, Types, drops_and_scale
 
 
 def dropout(values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -32,8 +32,9 @@ def widen(z: Tensor) -> Tensor:
 def forward(inputs: Inputs, options: Options) -> list[Tensor]:
     """The results that the options ask for. The mask is drawn by torch."""
     input, residual, weight, bias, input_bias = inputs
-    mask = torch.rand_like(input, dtype=torch.float32) >= options.p if options.drops else None
-    z = dropout(input if input_bias is None else input + input_bias, mask, options.scale)
+    drops, scale = drops_and_scale(options)
+    mask = torch.rand_like(input, dtype=torch.float32) >= options.p if drops else None
+    z = dropout(input if input_bias is None else input + input_bias, mask, scale)
     z = z if residual is None else (z + residual).to(residual.dtype)
     z = z.float() if options.residual_in_fp32 else z.to(input.dtype) if residual is None else z
     results = [_layer_norm(widen(z), weight, bias, options).to(input.dtype)]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._backend import on_device_of
 from .._checks import accumulator
+from .._gate import strided
 from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
 from .call import SEEDS, Incoming, Inputs, Options, Results, Saved, Spec, Types
 from .plan import Plan, prepare
@@ -112,7 +113,7 @@ class TracedPlan(Plan):
         super().__init__(spec, _OpSteps(spec))
 
     def admit_backward(self, incoming: Incoming, saved: Saved) -> tuple[Incoming, Saved]:
-        return incoming._replace(grad_output=incoming.grad_output.to_dense()), saved
+        return incoming._replace(grad_output=strided(incoming.grad_output)), saved
 
 
 def keep_mask(spec: Spec, seed: Tensor) -> Tensor:

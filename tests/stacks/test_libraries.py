@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from batch_norm_case import compare, expect, make_layer
-from fusion import assert_same_results
+from fusion import assert_same_results, main_output
 from oracle import assert_close, random
 from torch import nn
 from torchrun import TESTS
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.stacks
 
 
 def need(name):
-    return pytest.importorskip(name, reason="needs the stacks extra")
+    return pytest.importorskip(name, reason=f"needs {name}")
 
 
 def test_monai_meta_tensor_keeps_its_class_and_metadata(device):
@@ -99,7 +99,9 @@ def test_tool_does_to_a_converted_model_what_it_does_to_the_original(tool):
     x = random(4, 3, 32, 32, dtype=torch.float64)
     original = timm_net(x)
     model = syncnorm.convert_sync_batchnorm(copy.deepcopy(original))
-    assert_same_results(*(TOOLS[tool](each).to(x) for each in (model, original)), x, 1e-9)
+    results = [TOOLS[tool](each).to(x) for each in (model, original)]
+    for training in (True, False):
+        assert_close(*(main_output(each.train(training)(x)) for each in results), tolerance=1e-9)
 
 
 @pytest.mark.parametrize("library", ["torch", "mmengine"])
@@ -130,8 +132,6 @@ def test_lightning_plugin_undoes_only_what_it_did():
 
 
 def test_fvcore_counts_a_model_in_training_mode():
-    if not hasattr(torch.jit, "trace"):
-        pytest.skip("fvcore needs TorchScript")
     count, x = need("fvcore.nn").FlopCountAnalysis, random(2, 3, 6, 6, dtype=torch.float64)
     model = syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(conv_net("cpu")))
     assert count(model, x).by_operator() == count(conv_net("cpu"), x).by_operator()

@@ -107,7 +107,8 @@ def case_fused_mask_rcnn_stops_capturing_though_each_image_has_a_new_size(job):
     model, graphs = DistributedDataParallel(net, broadcast_buffers=False), []
     for step in range(6):
         size = (128, 160 + 32 * step + 64 * job.rank)[:: 1 if step % 2 else -1]
-        losses = model([random(3, *size, device=job.device)], [one_object(job, size)])
+        # Two images: for one, torch picks the CPU's convolution by its size, and guards on that.
+        losses = model([random(3, *size, device=job.device)] * 2, [one_object(job, size)] * 2)
         sum(losses.values()).backward()
         graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
     assert graphs[2] == graphs[-1], graphs

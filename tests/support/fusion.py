@@ -21,7 +21,8 @@ def main_output(result):
 
 def open_places(model, x):
     """Counted in autograd's graph of a real run: the activations behind a norm, or its sum."""
-    todo, seen = [main_output(model(x.clone())).grad_fn], set()
+    output = main_output(model(x.clone()))
+    todo, seen = [output.grad_fn], set()
     while todo:
         node = todo.pop()
         if node is not None and node not in seen:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from job import join
 
 from syncnorm._exchange.choice import exchange_of
+from syncnorm._torch.distributed import store_of
 
 
 def run_case(case, job):
@@ -37,7 +38,7 @@ def main(path, folder, *names):
     module = importlib.import_module(Path(path).stem)
     with join(timeout=150) as device:
         rank, ranks = dist.get_rank(), dist.get_world_size()
-        store = dist.group.WORLD.get_group_store()
+        store = store_of(dist.group.WORLD)
         job = SimpleNamespace(rank=rank, ranks=ranks, device=device, folder=Path(folder))
         Path(folder, "started").touch()
         for name in names:

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from whole_batch import assert_same_state, batches, conv_net, train_beside
 
 import syncnorm
+from syncnorm._torch.distributed import store_of
 
 
 class Net(nn.Module):
@@ -46,7 +47,7 @@ def mismatch(model, *fragments, timeout=2):
 
 def case_ranks_in_step_train_as_ever_and_the_store_does_not_grow(job):
     net, reference = syncnorm.convert_sync_batchnorm(conv_net(job.device)), conv_net(job.device)
-    model, store, keys = DistributedDataParallel(net), dist.group.WORLD.get_group_store(), []
+    model, store, keys = DistributedDataParallel(net), store_of(dist.group.WORLD), []
     with syncnorm.debug(model):
         for _ in range(2):
             train_beside(job, model, reference, steps=3)
