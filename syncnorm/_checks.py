@@ -67,9 +67,8 @@ def check_tensor(
         )
     if tensor.dtype not in dtypes:
         allowed = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype}; with input of dtype {dtypes[0]} it must be {allowed}"
-        )
+        given = f"with input of dtype {dtypes[0]} " if dtypes[0].is_floating_point else ""
+        raise TypeError(f"{name} has dtype {tensor.dtype}; {given}it must be {allowed}")
     if tensor.device != device:
         raise ValueError(f"{name} is on device {tensor.device}, but input is on {device}")
 

@@ -1,6 +1,7 @@
 // Batch norm, forward, after the all-reduce: activation(norm(input) + residual), and the
 // running statistics.
 #include "batch_norm/channel.cuh"
+#include "batch_norm/mask.cuh"
 #include "exchange/ticket.cuh"
 
 using RunningMean = RUNNING_MEAN_T;
@@ -12,6 +13,7 @@ struct Arguments {
   Layer layer;
   const T* input;
   const T* residual;
+  const Byte* mask;
   T* output;
   unsigned char* open_bits;  // Where the activation was open, if backward cannot recompute that.
   RunningMean* running_mean;
@@ -56,29 +58,33 @@ DEVICE Affine prepare_channel(const Arguments& a, int c, bool is_owner) {
   return channel.affine();
 }
 
+template <class Walk>
 struct Loaded {
   Elements input, residual;
+  typename Mask<Walk>::Fetched mask;
 };
 
 template <class Walk>
 DEVICE void affine(const Arguments& a) {
   a.ticket.write(kClosed);
   const Walk walk(a.geometry);
+  const Mask<Walk> mask{walk, a.mask};
   const Acc negative_slope = a.layer.negative_slope;
   Affine affines[Walk::kSlots];
 
   traverse<kResidual ? 2 : 1, Order::kBackwards>(
       walk, all_aligned(a.input, a.residual, a.output),
       [&](const Position& at) {
-        Loaded loaded = {at.load<Cache::kKeep>(a.input)};
+        Loaded<Walk> loaded = {at.load<Cache::kKeep>(a.input)};
         if (kResidual) loaded.residual = at.load<Cache::kStream>(a.residual);
+        loaded.mask = mask.load(at);
         return loaded;
       },
       [&] {
         share_by_channel(walk, affines,
                          [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner); });
       },
-      [&](const Position& at, const Loaded& loaded) {
+      [&](const Position& at, const Loaded<Walk>& loaded) {
         Acc output[kLanes];
         unsigned open = 0;
 #pragma unroll
@@ -88,6 +94,7 @@ DEVICE void affine(const Arguments& a) {
           open |= is_open(value) << j;
           output[j] = activate(value, negative_slope);
         }
+        keep_valid(mask.valid(loaded.mask), output);
         at.store(a.output, output);
         if (kResidual && kPiecewise && a.open_bits && at.lanes) a.open_bits[at.bits_index] = open;
       },

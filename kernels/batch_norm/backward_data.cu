@@ -1,6 +1,7 @@
 // Batch norm, backward, after the all-reduce. With g the gradient at the activation's input:
 // grad_input = weight * inv_std * (g - mean(g) - normalised * mean(g * normalised)).
 #include "batch_norm/channel.cuh"
+#include "batch_norm/mask.cuh"
 #include "exchange/ticket.cuh"
 
 struct Arguments {
@@ -9,6 +10,7 @@ struct Arguments {
   Layer layer;
   const T* grad_output;
   const T* saved;  // The input, or in place the output.
+  const Byte* mask;
   const double* sums;
   T* grad_input;
 };
@@ -30,29 +32,33 @@ DEVICE Coefficients prepare_channel(const Arguments& a, int c) {
           Acc(per_deviation)};
 }
 
+template <class Walk>
 struct Loaded {
   Elements grad_output, saved;
+  typename Mask<Walk>::Fetched mask;
 };
 
 template <class Walk>
 DEVICE void backward_data(const Arguments& a) {
   a.ticket.write(kClosed);
   const Walk walk(a.geometry);
+  const Mask<Walk> mask{walk, a.mask};
   const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
   Coefficients coefficients[Walk::kSlots];
 
   traverse<2, Order::kBackwards>(
       walk, all_aligned(a.grad_output, a.saved, a.grad_input),
       [&](const Position& at) {
-        Loaded loaded = {at.load<Cache::kStream>(a.grad_output)};
+        Loaded<Walk> loaded = {at.load<Cache::kStream>(a.grad_output)};
         // Not needed again either, but streaming both is 1% slower.
         if (kTraining || kHasActivation) loaded.saved = at.load<Cache::kKeep>(a.saved);
+        loaded.mask = mask.load(at);
         return loaded;
       },
       [&] {
         share_by_channel(walk, coefficients, [&](int c, int, bool) { return prepare_channel(a, c); });
       },
-      [&](const Position& at, const Loaded& loaded) {
+      [&](const Position& at, const Loaded<Walk>& loaded) {
         Acc grad_input[kLanes];
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) {
@@ -62,6 +68,7 @@ DEVICE void backward_data(const Arguments& a) {
           if (kTraining) g = (g - c.constant) - restored.deviation * c.per_deviation;
           grad_input[j] = g * c.affine.scale;
         }
+        keep_valid(mask.valid(loaded.mask), grad_input);
         at.store(a.grad_input, grad_input);
       },
       [] {});

@@ -2,6 +2,7 @@
 // this rank's sums of g and g * normalised, which are also its bias and weight gradients.
 #include "batch_norm/channel.cuh"
 #include "batch_norm/channel_sums.cuh"
+#include "batch_norm/mask.cuh"
 #include "exchange/ticket.cuh"
 
 struct Arguments {
@@ -13,15 +14,20 @@ struct Arguments {
   const T* saved;  // The input, or in place the output.
   const T* residual;
   const unsigned char* open_bits;
+  const Byte* mask;
   double* sums;
   Weight* grad_weight;
   Bias* grad_bias;
   T* grad_residual;  // g itself, which backward_data then reads.
 };
 
+constexpr bool kReadsResidual = kResidual && kHasActivation && !kPiecewise;
+
+template <class Walk>
 struct Loaded {
   Elements grad_output, saved, residual;
   unsigned open_bits;
+  typename Mask<Walk>::Fetched mask;
 };
 
 template <class Walk>
@@ -29,17 +35,19 @@ DEVICE void backward_stats(const Arguments& a) {
   __shared__ Normaliser normalisers[kMaxTileChannels];
   a.ticket.write(kBackward, a.geometry.channels);
   const Walk walk(a.geometry);
+  const Mask<Walk> mask{walk, a.mask};
   const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
   Affine affines[Walk::kSlots];
   Pair<Acc> sums[Walk::kSlots] = {};
 
-  traverse<kResidual && !kPiecewise ? 3 : 2, Order::kForwards>(
+  traverse<kReadsResidual ? 3 : 2, Order::kForwards>(
       walk, all_aligned(a.grad_output, a.saved, a.residual, a.grad_residual),
       [&](const Position& at) {
         constexpr Cache kGradient = kResidual ? Cache::kStream : Cache::kKeep;
-        Loaded loaded = {at.load<kGradient>(a.grad_output), at.load<Cache::kKeep>(a.saved)};
+        Loaded<Walk> loaded = {at.load<kGradient>(a.grad_output), at.load<Cache::kKeep>(a.saved)};
         if (kResidual && kPiecewise && at.lanes) loaded.open_bits = a.open_bits[at.bits_index];
-        if (kResidual && !kPiecewise) loaded.residual = at.load<Cache::kStream>(a.residual);
+        if (kReadsResidual) loaded.residual = at.load<Cache::kStream>(a.residual);
+        loaded.mask = mask.load(at);
         return loaded;
       },
       [&] {
@@ -49,19 +57,21 @@ DEVICE void backward_stats(const Arguments& a) {
           return channel.backward_affine();
         });
       },
-      [&](const Position& at, const Loaded& loaded) {
+      [&](const Position& at, const Loaded<Walk>& loaded) {
         Acc gradient[kLanes], deviation[kLanes];
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) {
           Restored restored(loaded.saved[j], affines[Walk::slot(j)], inverse_slope);
-          if (kResidual && !kPiecewise) restored.activation_input += Acc(loaded.residual[j]);
+          if (kReadsResidual) restored.activation_input += Acc(loaded.residual[j]);
           deviation[j] = restored.deviation;
           gradient[j] =
               kResidual && kPiecewise
                   ? let_through(loaded.grad_output[j], loaded.open_bits >> j & 1, negative_slope)
                   : activate_backward(loaded.grad_output[j], restored.activation_input, negative_slope);
         }
-        at.for_lanes([&](int j) { sums[Walk::slot(j)] += {gradient[j], gradient[j] * deviation[j]}; });
+        const unsigned valid = mask.valid(loaded.mask);
+        at.for_lanes(valid, [&](int j) { sums[Walk::slot(j)] += {gradient[j], gradient[j] * deviation[j]}; });
+        keep_valid(valid, gradient);
         if (kResidual) at.store(a.grad_residual, gradient);
       },
       [] {});
@@ -75,6 +85,7 @@ DEVICE void backward_stats(const Arguments& a) {
     block.sums.second = (block.sums.second - n.remainder * block.sums.first) * n.unit;
   }
   sum_over_grid(a.geometry, block, a.scratch, a.sums, [&](int c, const Sums& total) {
+    if (c == 0) write_count(a.geometry, a.sums);  // Nothing reads it, but it is all-reduced.
     if (a.grad_bias) a.grad_bias[c] = Bias(Acc(total.first));
     if (a.grad_weight) a.grad_weight[c] = Weight(Acc(total.second));
   });

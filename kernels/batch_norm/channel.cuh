@@ -47,7 +47,8 @@ struct Channel {
         bias(Acc(read_now(layer.bias, c))),
         count(kTraining ? __ldcg(layer.statistics + 2 * int64(channels)) : 1),
         mean(kTraining ? first / fmax(count, 1.0) : first),
-        variance(kTraining ? fma(-mean, mean, second / fmax(count, 1.0)) : second) {
+        variance(kTraining ? second / fmax(count, 1.0) : second) {
+    if (kTraining && !kCentred) variance = fma(-mean, mean, variance);
     if (kTraining && variance < 0) variance = 0;
     inv_std = rsqrt(variance + layer.eps);
   }

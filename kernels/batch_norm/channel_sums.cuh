@@ -64,21 +64,25 @@ DEVICE BlockSums sum_over_block(const Walk& walk, const Sums (&mine)[Walk::kSlot
   return {lane_sum(sums, group.lanes), holds ? group.index : -1};
 }
 
+// The buffer's last entry, without a mask.
+DEVICE void write_count(const Geometry& g, double* buffer) {
+  buffer[2 * int64(g.channels)] = double(g.total) / g.channels;
+}
+
 // Memory through which the blocks that share a channel combine their sums.
 struct Scratch {
   unsigned* counters;  // One per tile: zero before and after a launch.
   Sums* partials;      // [channel][term]
 };
 
-// Fills the all-reduce buffer [first sums, second sums, element count], and calls
-// finish(channel, sums) once for each channel.
+// Fills the all-reduce buffer's first and second sums, and calls finish(channel, sums) once for
+// each channel.
 template <class Finish>
 DEVICE void sum_over_grid(const Geometry& g, const BlockSums& block, const Scratch& scratch,
                           double* buffer, Finish finish) {
   const auto emit = [&](int channel, const Sums& sums) {
     buffer[channel] = sums.first;
     buffer[g.channels + channel] = sums.second;
-    if (channel == 0) buffer[2 * int64(g.channels)] = double(g.total) / g.channels;
     finish(channel, sums);
   };
 

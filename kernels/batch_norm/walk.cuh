@@ -13,6 +13,9 @@ constexpr int kMaxTileChannels = MAX_TILE_CHANNELS;
 constexpr int kLanes = kVectorBytes / sizeof(T);
 using Elements = Vector<T, kLanes>;
 
+// Float64 has no wider type for its sums, so its squares are taken around the mean of all ranks.
+constexpr bool kCentred = sizeof(T) == 8;
+
 // Made by syncnorm/cuda/batch_norm/tiling.py, which describes the fields.
 struct Geometry {
   int64 total;
@@ -36,6 +39,7 @@ struct Position {
   int64 bits_index;  // Its byte in the activation's open bits.
   unsigned lanes;    // The lanes that are this thread's to use.
   bool whole;        // Aligned and inside the tensor: one load reads it.
+  int step;          // Which of the thread's vectors it is.
 
   template <Cache kCache>
   DEVICE Elements load(const T* tensor) const {
@@ -49,15 +53,17 @@ struct Position {
     else v.store_lanes(tensor + offset, lanes);
   }
 
+  // Visits those of the thread's lanes that are among `valid`.
   template <class Visit>
-  DEVICE void for_lanes(Visit visit) const {
-    if (lanes == Elements::kAllLanes) {
+  DEVICE void for_lanes(unsigned valid, Visit visit) const {
+    valid &= lanes;
+    if (valid == Elements::kAllLanes) {
 #pragma unroll
       for (int j = 0; j < kLanes; ++j) visit(j);
     } else {
 #pragma unroll
       for (int j = 0; j < kLanes; ++j)
-        if (lanes >> j & 1) visit(j);
+        if (valid >> j & 1) visit(j);
     }
   }
 };
@@ -87,7 +93,7 @@ struct Columns {
   DEVICE Position at(int step, bool whole) const {
     const int64 offset = start + step * stride;
     const unsigned lanes = whole ? Elements::kAllLanes : first_lanes<kLanes>(g.total - offset);
-    return {offset, int64(uint64(offset) / kLanes), lanes, whole};
+    return {offset, int64(uint64(offset) / kLanes), lanes, whole, step};
   }
 
   // Calls visit(slot, channel within the tile) for each slot.
@@ -131,14 +137,20 @@ struct Planes {
     if (steps > 0 && start + (steps - 1) * stride >= g.channel_vectors) --steps;
   }
 
-  DEVICE Position at(int step, bool whole) const {
+  DEVICE unsigned sample(int step) const {
     const unsigned index = start + step * stride;
-    const unsigned sample = (__umulhi(index, g.magic) + index) >> g.shift;  // / plane_vectors
-    const unsigned along = index - sample * g.plane_vectors;
-    const int64 first = sample * g.row_length + channel * g.inner;
+    return (__umulhi(index, g.magic) + index) >> g.shift;  // / plane_vectors
+  }
+
+  DEVICE int64 plane_start(unsigned sample) const { return sample * g.row_length + channel * g.inner; }
+
+  DEVICE Position at(int step, bool whole) const {
+    const unsigned sample = this->sample(step);
+    const unsigned along = start + step * stride - sample * g.plane_vectors;
+    const int64 first = plane_start(sample);
     const int head = kRagged ? first & (kLanes - 1) : 0;
     const int64 offset = first - head + int64(along) * kLanes;
-    if (!kRagged) return {offset, int64(uint64(offset) / kLanes), Elements::kAllLanes, whole};
+    if (!kRagged) return {offset, int64(uint64(offset) / kLanes), Elements::kAllLanes, whole, step};
 
     // Only the last two vectors can lack lanes at their end; for those, 32 bits are enough.
     const int left = unsigned(g.inner) + head - along * kLanes;
@@ -146,7 +158,7 @@ struct Planes {
     if (along == 0) lanes &= ~0u << head;
     // A spare byte of open bits per plane keeps two planes from writing to the same one.
     const int64 plane = int64(sample) * g.channels + channel;
-    return {offset, int64(uint64(offset) / kLanes) + plane, lanes, whole};
+    return {offset, int64(uint64(offset) / kLanes) + plane, lanes, whole, step};
   }
 
   template <class Visit>

@@ -1,7 +1,7 @@
 """The records of a batch-norm call, and the local steps that a backend makes of them."""
 
 import warnings
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Inputs(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     residual: Tensor | None = None
+    mask: Tensor | None = None
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
     num_batches_tracked: Tensor | None = None
@@ -35,8 +36,12 @@ class Inputs(NamedTuple):
         """A tensor that tells this layer from others."""
         return self.weight if self.running_mean is None else self.running_mean
 
+    @property
+    def running(self) -> tuple[Any, ...]:
+        return self.running_mean, self.running_var, self.num_batches_tracked
+
     def without_running(self) -> "Inputs":
-        return Inputs(self.input, self.weight, self.bias, self.residual)
+        return Inputs(self.input, self.weight, self.bias, self.residual, self.mask)
 
 
 RUNNING = "running_mean", "running_var", "num_batches_tracked"
@@ -49,6 +54,7 @@ class Types(NamedTuple):
     weight: torch.dtype | None = None
     bias: torch.dtype | None = None
     residual: torch.dtype | None = None
+    mask: torch.dtype | None = None
     running_mean: torch.dtype | None = None
     running_var: torch.dtype | None = None
     num_batches_tracked: torch.dtype | None = None
@@ -76,9 +82,20 @@ class Spec(NamedTuple):
         return self.options.inplace and not self.in_op
 
     @property
+    def is_centred(self) -> bool:
+        """Whether a second round sums the squares around the mean of all ranks. Float64 has no
+        wider type in which Σx² − n·mean² would keep its digits."""
+        return self.types.input == torch.float64
+
+    @property
     def activates_sum(self) -> bool:
         """Whether the activation's input includes a residual, and so is not the norm's output."""
         return self.types.residual is not None and self.options.activation is not None
+
+    @property
+    def gives_g(self) -> bool:
+        """Whether there is a residual whose gradient is not the output's."""
+        return self.activates_sum or None not in (self.types.residual, self.types.mask)
 
     @property
     def saves_bits(self) -> bool:
@@ -98,6 +115,7 @@ class Saved(NamedTuple):
     bias: Tensor | None
     residual: Tensor | None  # For a smooth activation of a sum.
     open_bits: Tensor | None  # For a piecewise one: where it was open.
+    mask: Tensor | None
 
     @property
     def values(self) -> Tensor:
@@ -115,10 +133,10 @@ class Needs(NamedTuple):
 class LocalGradients(NamedTuple):
     """What the first step of backward gives, with g the gradient at the activation's input."""
 
-    sums: Tensor  # 2C+1 float64: this rank's sums of g and g · normalised, and its count.
+    sums: Tensor  # 2C+1 float64: this rank's sums of g and g · normalised, and a spare.
     weight: Tensor | None
     bias: Tensor | None
-    g: Tensor | None  # If the spec `activates_sum`.
+    g: Tensor | None  # If the spec `gives_g`.
 
 
 class Steps(Protocol):
@@ -129,8 +147,9 @@ class Steps(Protocol):
     watchdog's ticket there for `layer`, and the second closes it.
     """
 
-    def local_stats(self, inputs: Inputs, slot: int, layer: int, /) -> Tensor:
-        """Counts the batch, and returns 2C+1 float64: the sums of x and x², and the count."""
+    def local_stats(self, inputs: Inputs, rough: Tensor | None, slot: int, layer: int, /) -> Tensor:
+        """Counts the batch, and returns 2C+1 float64: the sums of x and x², and the count. Given
+        the totals of that as `rough`, it counts no batch, and squares x less their mean."""
 
     def affine(
         self, inputs: Inputs, sums: Tensor | None, slot: int, /

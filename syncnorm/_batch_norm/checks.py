@@ -31,6 +31,12 @@ def check_activation(activation: str | None, negative_slope: float) -> None:
     check_number("negative_slope", negative_slope, -LARGEST, LARGEST, "a finite number")
 
 
+def check_mask(mask: Tensor | None, input: Tensor) -> None:
+    if mask is not None:
+        shape, reason = (input.shape[0], *input.shape[2:]), "the input's without its channels"
+        check_tensor("mask", mask, shape, (torch.bool,), input.device, reason)
+
+
 def is_checked_for_good(inputs: Inputs, options: Options) -> bool:
     """Whether a like call can skip the checks, as they look at nothing but forms and options."""
     return not options.inplace and inputs.input.numel() != inputs.input.shape[1]
@@ -52,6 +58,7 @@ def check_arguments(inputs: Inputs, options: Options, is_alone: bool) -> None:
         check_tensor("bias", bias, channels, dtypes, device, _PER_CHANNEL)
     if residual is not None:
         check_tensor("residual", residual, shape, (dtype,), device, "the input's shape")
+    check_mask(inputs.mask, input)
     if options.tracks or not options.training:
         _check_running(inputs, options)
     if options.inplace:
@@ -63,7 +70,7 @@ def check_arguments(inputs: Inputs, options: Options, is_alone: bool) -> None:
 
 
 def _check_running(inputs: Inputs, options: Options) -> None:
-    input, mean, var, batches = inputs.input, *inputs[4:]
+    input, mean, var, batches = inputs.input, *inputs.running
     channels, dtypes, device = (input.shape[1],), (input.dtype, torch.float32), input.device
     if mean is not None and var is not None:
         check_tensor("running_mean", mean, channels, dtypes, device, _PER_CHANNEL)
@@ -78,7 +85,7 @@ def _check_running(inputs: Inputs, options: Options) -> None:
         raise ValueError("running_mean and running_var are needed when training=False")
     if batches is not None and not (isinstance(batches, Tensor) and batches.numel() == 1):
         raise ValueError(f"num_batches_tracked must be a tensor of one element; got {batches!r}")
-    for name, tensor in zip(RUNNING, inputs[4:], strict=True):
+    for name, tensor in zip(RUNNING, inputs.running, strict=True):
         if options.training and type(tensor) in tensors.PLAIN_TYPES:
             _check_writable(f"{name} cannot be updated", tensor)
 

@@ -10,22 +10,26 @@ from .._exchange.exchange import DOUBLE_BACKWARD, Exchange
 from .._gate import strided
 from .activations import ACTIVATIONS, activate
 from .call import Inputs, Needs, Options, Saved
+from .masks import keep_valid, normalise_valid
 from .plan import Gradients, Plan
 
 
 def forward(inputs: Inputs, options: Options) -> Tensor:
     """On this rank alone."""
-    input, weight, bias, residual, mean, var, batches = inputs
+    input, weight, bias, residual, mask, mean, var, batches = inputs
     share = options.momentum
     if batches is not None:
         batches.add_(1)
         share = 1 / float(batches) if share is None else share
-    output = F.batch_norm(
-        input, mean, var, weight, bias, options.training, share or 0.0, options.eps
-    )
+    valid = None if mask is None else mask.unsqueeze(1)
+    if valid is not None and options.training:
+        output = normalise_valid(inputs, valid, share or 0.0, options.eps)
+    else:
+        x = keep_valid(valid, input)
+        output = F.batch_norm(x, mean, var, weight, bias, options.training, share or 0.0, options.eps)
     if residual is not None:
         output = output + residual
-    return activate(output, options.activation, options.negative_slope)
+    return activate(keep_valid(valid, output), options.activation, options.negative_slope)
 
 
 class _AllReduce(torch.autograd.Function):
@@ -64,20 +68,21 @@ def backward(
     channels = input.shape[1]
     dims = [0, *range(2, input.dim())]
     shape = [channels] + [1] * (input.dim() - 2)
+    valid = None if saved.mask is None else saved.mask.bool().unsqueeze(1)
 
     def means(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        count: Any = input.numel() // channels
+        count: Any = input.numel() // channels if valid is None else valid.sum()
         if exchange is not None:
-            sums = torch.cat([first, second, first.new_full((1,), count)])
+            sums = torch.cat([first, second, first.new_zeros(1) + count])
             sums = _AllReduce.apply(sums, exchange, layer, weight, bias)
             first, second, count = sums[:channels], sums[channels:-1], sums[-1].detach()
         count = count + (count == 0)
         return (first / count).view(shape), (second / count).view(shape)
 
-    x, g = input.double(), strided(grad_output).double()
+    x, g = (keep_valid(valid, each).double() for each in (input, strided(grad_output)))
     if options.training:
         rough_mean = statistics[:channels] / statistics[-1].clamp(min=1)
-        x = x - rough_mean.view(shape)  # Keeps the digits.
+        x = keep_valid(valid, x - rough_mean.view(shape))  # Keeps the digits.
         mean, mean_square = means(x.sum(dims), x.square().sum(dims))
         variance = (mean_square - mean.square()).clamp(min=0)
     else:
@@ -92,7 +97,7 @@ def backward(
         g = ACTIVATIONS[options.activation].let_through(g, closed, options.negative_slope)
     elif options.activation is not None:
         value = normalised * gain + (0.0 if bias is None else bias.double().view(shape))
-        value = value if saved.residual is None else value + saved.residual
+        value = value if saved.residual is None else value + keep_valid(valid, saved.residual)
         g = ACTIVATIONS[options.activation].backward(g, value, options.negative_slope)
 
     grad_bias, grad_weight = g.sum(dims), (g * normalised).sum(dims)
@@ -101,7 +106,7 @@ def backward(
         mean_g, mean_product = means(grad_bias, grad_weight)
         centred = g - mean_g - normalised * mean_product
     # Autograd casts each gradient to the type of its tensor.
-    gradients = centred * gain * inv_std, grad_weight, grad_bias, g
+    gradients = keep_valid(valid, centred * gain * inv_std), grad_weight, grad_bias, g
     return tuple(value if needed else None for value, needed in zip(gradients, needs, strict=True))
 
 

@@ -21,7 +21,7 @@ from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route
 from . import formulas
 from .autograd import SyncBatchNormFunction
 from .call import Inputs, Options, Spec
-from .checks import as_number, check_activation, check_arguments, is_checked_for_good
+from .checks import as_number, check_activation, check_arguments, check_mask, is_checked_for_good
 from .ops import TracedPlan
 from .plan import EagerPlan, prepare, write_back
 from .repeats import counted_once, put_off
@@ -47,6 +47,7 @@ def sync_batch_norm(
     negative_slope: float = 0.01,
     inplace: bool = False,
     skip_nonfinite: bool = False,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """`activation(batch_norm(input) + residual)`, with the statistics of all ranks together.
 
@@ -54,7 +55,7 @@ def sync_batch_norm(
     `num_batches_tracked` are updated in place. See `SyncBatchNorm` for the arguments.
     """
     batches = num_batches_tracked if training else None
-    inputs = Inputs(input, weight, bias, residual, running_mean, running_var, batches)
+    inputs = Inputs(input, weight, bias, residual, mask, running_mean, running_var, batches)
     options = Options(
         training, True, momentum, eps, activation, negative_slope, inplace, skip_nonfinite
     )
@@ -73,7 +74,7 @@ def batch_norm(inputs: Any, options: Any, group: "Group | None", name: str | Non
 
 
 def _run(plan: EagerPlan, inputs: Inputs, group: "Group | None", name: str | None) -> Tensor:
-    input, weight, bias, residual, mean, _, _ = inputs
+    input, weight, bias, residual, _, mean, _, _ = inputs
     exchange, layer = None, 0
     if group is not None:
         exchange, layer = (
@@ -138,6 +139,8 @@ def _with_torch_ops(inputs: Inputs, options: Options, group: "Group | None", way
             "a traced or transformed call cannot keep skip_nonfinite=True. Call model.eval() first"
         )
     check_activation(options.activation, options.negative_slope)
+    if isinstance(inputs.input, Tensor):
+        check_mask(inputs.mask, inputs.input)
     return formulas.forward(inputs, options)
 
 

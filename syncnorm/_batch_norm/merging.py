@@ -36,9 +36,20 @@ def merge(graph: fx.Graph) -> None:
     if starts != sorted(starts) or not all(_is_in_reach(chain, place) for chain in chains):
         return
     after = None
-    for chain in chains:
+    for chain in [chain for chain in chains if not _is_first_of_two(chain)]:
         merge_one = _merge_forward if _is_forward(chain) else _merge_backward
         after = merge_one(graph, chain, chain.all_reduce.args[2], after)
+    for chain in filter(_is_first_of_two, chains):  # The merged op takes both rounds.
+        _erase(graph, chain)
+
+
+def _is_first_of_two(chain: _Chain) -> bool:
+    return chain.finish is not None and chain.finish.target is chain.local.target
+
+
+def _erase(graph: fx.Graph, chain: _Chain) -> None:
+    for node in (chain.wait, chain.all_reduce, chain.local):
+        graph.erase_node(node)
 
 
 def _is_forward(chain: _Chain) -> bool:
@@ -60,9 +71,10 @@ def _chain_of(all_reduce: fx.Node) -> _Chain | None:
     if not isinstance(all_reduce.args[2], str):
         return None
     if source.target is ops.local_stats.default:
-        local, finishers = source, (ops.forward.default, ops.forward_updating.default)
+        local, finishers = source, [ops.forward.default, ops.forward_updating.default]
+        finishers += [ops.local_stats.default] * (len(wait.users) == 1)
     elif source.target is operator.getitem and source.args[0].target is ops.backward_stats.default:
-        local, finishers = source.args[0], (ops.backward_data.default,) * 2
+        local, finishers = source.args[0], [ops.backward_data.default]
     else:
         return None
     takers = [user for user in wait.users if inductor.op_of(user) in finishers]
@@ -88,8 +100,7 @@ def _merge_forward(graph: fx.Graph, chain: _Chain, group: Any, after: fx.Node | 
     inductor.set_arguments(chain.finish, sums=None, group=group, after=after)
     total = _result(graph, chain.finish, 1)
     chain.wait.replace_all_uses_with(total)
-    for node in (chain.wait, chain.all_reduce, chain.local):
-        graph.erase_node(node)
+    _erase(graph, chain)
     return total
 
 

@@ -78,13 +78,17 @@ class SyncBatchNorm(nn.BatchNorm2d):
         residual: Tensor | None = None,
         activation: str | None = None,
         negative_slope: float = 0.01,
+        mask: Tensor | None = None,
     ) -> Tensor:
         """Returns `activation(norm(input) + residual)`.
 
         `activation` is None, "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu",
         "gelu_tanh" or "mish".
+
+        `mask` is boolean, with the input's shape less its channels. Only its True positions
+        count; at the others the output and every gradient are 0.
         """
-        output = run_layer(self, input, residual, activation, negative_slope)
+        output = run_layer(self, input, residual, activation, negative_slope, mask)
         if is_dynamo_compiling():
             if self._fusion is not None:
                 comptime(on_traced_layer)
@@ -190,6 +194,7 @@ def run_layer(
     residual: Tensor | None = None,
     activation: str | None = None,
     negative_slope: float = 0.01,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """The forward of one of our layers, or of a patched one of torch's."""
     if (
@@ -199,6 +204,7 @@ def run_layer(
     ):
         extras = {"residual": residual, "activation": activation, "negative_slope": negative_slope}
         extras = {} if residual is None and activation is None else extras
+        extras |= {} if mask is None else {"mask": mask}
         return record_call(layer, SyncBatchNorm.forward, run_layer, input, **extras)
     (parameters, buffers), training = tables(layer), layer.training
     weight = parameters["weight"] if "weight" in parameters else layer.weight
@@ -213,7 +219,7 @@ def run_layer(
     # torch's layer lacks our attributes, and reading a missing one takes microseconds.
     own = layer if isinstance(layer, SyncBatchNorm) else _Defaults(layer)
     # The fields of `Inputs` and `Options`.
-    inputs = input, weight, bias, residual, mean, var, batches
+    inputs = input, weight, bias, residual, mask, mean, var, batches
     uses_batch = training or (mean is None and var is None)
     options = (
         uses_batch, tracks, layer.momentum, layer.eps, activation, negative_slope, own.inplace,

@@ -41,19 +41,21 @@ def _fake_sums(input: Tensor) -> Tensor:
     return input.new_empty(2 * input.shape[1] + 1, dtype=float64)
 
 
-def _run_local_stats(input: Tensor, layer: Tensor | None) -> Tensor:
+def _run_local_stats(
+    input: Tensor, mask: Tensor | None, rough: Tensor | None, layer: Tensor | None
+) -> Tensor:
     """`layer` keeps the compiler from giving two layers with one input a single all-reduce, which
     a rank that runs eagerly would not."""
     with on_device_of(input):
-        plan, inputs = _admit(Inputs(input), _SUMS_ONLY, False)
-        return plan.steps.local_stats(inputs, 0, 0)
+        plan, inputs = _admit(Inputs(input, mask=mask), _SUMS_ONLY, False)
+        return plan.steps.local_stats(inputs, rough, 0, 0)
 
 
 local_stats = define(
     "local_stats",
-    "(Tensor input, Tensor? layer) -> Tensor",
+    "(Tensor input, Tensor? mask, Tensor? rough, Tensor? layer) -> Tensor",
     _run_local_stats,
-    lambda input, _: _fake_sums(input),
+    lambda input, *_: _fake_sums(input),
 )
 
 
@@ -68,7 +70,8 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         plan, inputs = _admit(given, options, for_backward)
         if sums is None:
             exchange = None if group is None else exchange_of(group_named(group), plan.device)
-            output, (*_, bits), statistics = plan.forward(inputs, exchange, address(inputs.own))
+            output, saved, statistics = plan.forward(inputs, exchange, address(inputs.own))
+            bits = record(Saved, saved).open_bits
         else:
             if inputs.num_batches_tracked is not None:
                 inputs.num_batches_tracked.add_(1)
@@ -83,7 +86,7 @@ def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    inputs, (text, for_backward) = Inputs(*arguments[:7]), arguments[-2:]
+    inputs, (text, for_backward) = Inputs(*arguments[: len(Inputs._fields)]), arguments[-2:]
     output, kept, bits = torch.empty_like(inputs.input), None, None
     spec = Spec.of(inputs._replace(input=output), _options(text), for_backward, in_op=True)
     if spec.options.training:
@@ -109,40 +112,38 @@ forward, forward_updating = (
     _define_forward("forward_updating", RUNNING),
 )
 
-# Every backward op starts with these arguments.
-_BACKWARD = f"Tensor gradient, {optional_tensors(Saved._fields)}, Tensor statistics, str options"
+# Every backward op starts with these arguments. `gives_g` is the spec's.
+_BACKWARD = (
+    f"Tensor gradient, {optional_tensors(Saved._fields)}, Tensor statistics, str options, "
+    "bool gives_g"
+)
+_SAVED, _STATISTICS, _OPTIONS, _GIVES_G, _OWN = slice(1, 8), 8, 9, 10, 11
 
 
 def _admit_backward(arguments: tuple[Any, ...]) -> tuple[EagerPlan, Tensor, Saved, Tensor]:
-    tensors, saved, (statistics, text) = (
-        arguments[:7],
-        record(Saved, arguments[1:7]),
-        arguments[7:9],
-    )
-    plan = _backward_plans.find(tensors, text)
+    tensors, saved = arguments[:_STATISTICS], record(Saved, arguments[_SAVED])
+    statistics, key = arguments[_STATISTICS], arguments[_OPTIONS:_OWN]
+    plan = _backward_plans.find(tensors, key)
     if plan is not None:
         return plan, tensors[0], saved, statistics
-    values = saved.values
-    summed = None if saved.residual is None and saved.open_bits is None else values
-    like = Inputs(values, saved.weight, saved.bias, summed)
+    values, (text, gives_g) = saved.values, key
+    like = Inputs(values, saved.weight, saved.bias, values if gives_g else None, saved.mask)
     plan = prepare(Spec.of(like, _options(text), for_backward=True, in_op=True))
     gradient, saved = plan.admit_backward(tensors[0], saved)
-    _backward_plans.add((gradient, *saved), text, plan, plan.backward_gate)
+    _backward_plans.add((gradient, *saved), key, plan, plan.backward_gate)
     return plan, gradient, saved, statistics
 
 
 def _run_backward_stats(*arguments: Any) -> list[Tensor]:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        return present(
-            plan.steps.backward_stats(gradient, saved, statistics, _needs(arguments[9]), 0, 0)
-        )
+        needs = _needs(arguments[_OWN])
+        return present(plan.steps.backward_stats(gradient, saved, statistics, needs, 0, 0))
 
 
 def _fake_backward_stats(*arguments: Any) -> list[Tensor]:
-    saved, needs = Saved(*arguments[1:7]), _needs(arguments[9])
-    is_of_sum = saved.residual is not None or saved.open_bits is not None
-    models = (saved.weight, needs.weight), (saved.bias, needs.bias), (saved.values, is_of_sum)
+    saved, needs, gives_g = Saved(*arguments[_SAVED]), _needs(arguments[_OWN]), arguments[_GIVES_G]
+    models = (saved.weight, needs.weight), (saved.bias, needs.bias), (saved.values, gives_g)
     results = [torch.empty_like(like) for like, exists in models if exists and like is not None]
     return [_fake_sums(saved.values), *results]
 
@@ -158,20 +159,24 @@ backward_stats = define(
 def _run_backward_data(*arguments: Any) -> Tensor:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        return plan.steps.backward_data(gradient, saved, statistics, arguments[9], 0)
+        return plan.steps.backward_data(gradient, saved, statistics, arguments[_OWN], 0)
+
+
+def _fake_backward_data(*arguments: Any) -> Tensor:
+    return torch.empty_like(Saved(*arguments[_SAVED]).values)
 
 
 backward_data = define(
     "backward_data",
     f"({_BACKWARD}, Tensor? sums) -> Tensor",
     _run_backward_data,
-    lambda *arguments: torch.empty_like(Saved(*arguments[1:7]).values),
+    _fake_backward_data,
 )
 
 
 def _run_backward(*arguments: Any) -> list[Tensor]:
     """The results of `backward_stats`, with the sums of all ranks, and the input gradient."""
-    text, needs_input, group, _ = arguments[9:]
+    text, needs_input, group, _ = arguments[_OWN:]
     needs = _needs(text)._replace(input=needs_input, residual=True)
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
@@ -186,7 +191,7 @@ define(
     "backward",
     f"({_BACKWARD}, str needs, bool needs_input, str group, Tensor? after) -> Tensor[]",
     _run_backward,
-    lambda *a: _fake_backward_stats(*a) + [torch.empty_like(Saved(*a[1:7]).values)] * a[10],
+    lambda *a: _fake_backward_stats(*a) + [_fake_backward_data(*a)] * a[_OWN + 1],
 )
 
 # The same gradient, made to depend on `sums`, so that their all-reduce is not dead code.
@@ -202,15 +207,16 @@ class _OpSteps:
     def __init__(self, spec: Spec, is_synchronised: bool) -> None:
         self.spec, self.options, self.is_synchronised = spec, encode(spec.options), is_synchronised
 
-    def local_stats(self, inputs: Inputs, slot: int, layer: int) -> Any:
+    def local_stats(self, inputs: Inputs, rough: Tensor | None, slot: int, layer: int) -> Any:
         """With no collective in between, the second op takes both steps."""
-        return local_stats(inputs.input, inputs.own) if self.is_synchronised else None
+        if self.is_synchronised:
+            return local_stats(inputs.input, inputs.mask, rough, inputs.own)
 
     def affine(
         self, inputs: Inputs, sums: Tensor | None, slot: int
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         spec, training = self.spec, self.spec.options.training
-        updates = training and spec.options.tracks and any(t is not None for t in inputs[4:])
+        updates = training and spec.options.tracks and any(t is not None for t in inputs.running)
         op = forward_updating if updates else forward
         output, kept, bits = op(*inputs, sums, None, None, self.options, spec.for_backward)
         return output, kept, bits if spec.saves_bits else None
@@ -224,9 +230,9 @@ class _OpSteps:
         slot: int,
         layer: int,
     ) -> LocalGradients:
-        results = backward_stats(grad_output, *saved, statistics, self.options, encode(needs))
-        exists = True, needs.weight, needs.bias, self.spec.activates_sum
-        return LocalGradients(*spread(results, exists))
+        gives_g = self.spec.gives_g
+        results = backward_stats(grad_output, *saved, statistics, self.options, gives_g, encode(needs))
+        return LocalGradients(*spread(results, (True, needs.weight, needs.bias, gives_g)))
 
     def backward_data(
         self,
@@ -236,7 +242,7 @@ class _OpSteps:
         sums: Tensor | None,
         slot: int,
     ) -> Tensor:
-        return backward_data(gradient, *saved, statistics, self.options, sums)
+        return backward_data(gradient, *saved, statistics, self.options, self.spec.gives_g, sums)
 
 
 class TracedPlan(Plan):

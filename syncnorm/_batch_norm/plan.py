@@ -12,6 +12,7 @@ from .._gate import Form, Gate, vector
 from .._plan_cache import MOST_PLANS
 from . import layout
 from .call import Inputs, Needs, Saved, Spec, Steps
+from .masks import mask_form
 from .reference import ReferenceSteps
 
 Gradients = tuple[Tensor | None, ...]  # In the order of `Needs`.
@@ -24,7 +25,8 @@ class Plan:
     def __init__(self, spec: Spec, steps: Steps) -> None:
         self.spec, self.steps = spec, steps
         self._training, self._inplace = spec.options.training, spec.options.inplace
-        self._saves_residual, self._activates_sum = spec.saves_residual, spec.activates_sum
+        self._saves_residual, self._gives_g = spec.saves_residual, spec.gives_g
+        self._rounds = range(1 + spec.is_centred if self._training else 0)
 
     def forward(
         self, inputs: Inputs, exchange: Exchange | None, layer: int
@@ -32,8 +34,8 @@ class Plan:
         """Returns the output, the values of `Saved`, and the statistics."""
         sums, slot = None, 0 if exchange is None else exchange.slot()
         try:
-            if self._training:
-                sums = self.steps.local_stats(inputs, slot, layer)
+            for _ in self._rounds:
+                sums = self.steps.local_stats(inputs, sums, slot, layer)
                 if exchange is not None:
                     sums = exchange.all_reduce(sums, FORWARD, layer)
             output, statistics, open_bits = self.steps.affine(inputs, sums, slot)
@@ -42,7 +44,8 @@ class Plan:
             raise
         values = (None, output) if self._inplace else (inputs.input, None)
         residual = inputs.residual if self._saves_residual else None
-        return output, (*values, inputs.weight, inputs.bias, residual, open_bits), statistics
+        saved = *values, inputs.weight, inputs.bias, residual, open_bits, inputs.mask
+        return output, saved, statistics
 
     def backward(
         self,
@@ -57,7 +60,7 @@ class Plan:
         grad_input = grad_weight = grad_bias = sums = None
         slot = 0 if exchange is None else exchange.slot()
         try:
-            if self._training or needs.weight or needs.bias or self._activates_sum:
+            if self._training or needs.weight or needs.bias or self._gives_g:
                 local = self.steps.backward_stats(gradient, saved, statistics, needs, slot, layer)
                 sums, grad_weight, grad_bias, g = local
                 gradient = gradient if g is None else g
@@ -96,6 +99,8 @@ class EagerPlan(Plan):
         channels, types = spec.shape[1], spec.types
         whole = Form(spec.shape, spec.strides, types.input)
         weight, bias = vector(channels, types.weight), vector(channels, types.bias)
+        mask_shape, mask_strides = mask_form(spec.shape, spec.strides)
+        mask = Form(mask_shape, mask_strides, torch.bool) if types.mask else None
         self.gate = Gate(
             spec.device,
             {
@@ -103,6 +108,7 @@ class EagerPlan(Plan):
                 "weight": weight,
                 "bias": bias,
                 "residual": whole if types.residual else None,
+                "mask": mask,
                 "running_mean": vector(channels, types.running_mean),
                 "running_var": vector(channels, types.running_var),
                 "num_batches_tracked": Form((), (), torch.int64)
@@ -123,6 +129,7 @@ class EagerPlan(Plan):
                 "the saved bias": bias,
                 "the saved residual": whole if self._saves_residual else None,
                 "the saved activation bits": bits,
+                "the saved mask": mask,
             },
         )
 
@@ -139,6 +146,6 @@ prepare = functools.lru_cache(MOST_PLANS)(EagerPlan)
 
 def write_back(originals: Inputs, admitted: Inputs) -> None:
     """After a training call: running statistics that the gate had to copy get their new values."""
-    for original, copy in zip(originals[4:], admitted[4:], strict=True):
+    for original, copy in zip(originals.running, admitted.running, strict=True):
         if original is not None and copy is not None and copy is not original:
             original.data.copy_(copy)

@@ -1,6 +1,7 @@
 """The local steps in plain torch: the twin of the CUDA kernels. See `Steps` for the contract."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +14,11 @@ from .call import (
     Inputs,
     LocalGradients,
     Needs,
-    Options,
     Saved,
     Spec,
     warn_of_lost_channel,
 )
+from .masks import keep_valid
 
 # Elements per piece: temporaries that stay in cache, against the cost of each torch call.
 _PIECE = 1 << 19
@@ -28,10 +29,15 @@ def _column(values: Tensor, like: Tensor) -> Tensor:
     return values.to(accumulator(like.dtype)).view(-1, 1)
 
 
-def _new_sums(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _count(values: Tensor, mask: Tensor | None) -> int:
+    """Of the elements in each channel."""
+    return values.numel() // values.shape[1] if mask is None else int(mask.sum())
+
+
+def _new_sums(tensor: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     channels = tensor.shape[1]
     sums = tensor.new_zeros(2 * channels + 1, dtype=float64)
-    sums[-1] = tensor.numel() // channels
+    sums[-1] = _count(tensor, mask)
     return sums, sums[:channels], sums[channels:-1]
 
 
@@ -48,15 +54,16 @@ def _unpack(packed: Tensor, like: Tensor) -> Tensor:
 class _Channels:
     """Per-channel values, as in kernels/batch_norm/channel.cuh."""
 
-    def __init__(
-        self, x: Tensor, statistics: Tensor, layer: Inputs | Saved, options: Options
-    ) -> None:
-        self.options, weight, bias = options, layer.weight, layer.bias
+    def __init__(self, x: Tensor, statistics: Tensor, layer: Inputs | Saved, spec: Spec) -> None:
+        self.options = options = spec.options
+        weight, bias = layer.weight, layer.bias
         self.mean, self.variance = statistics[: 2 * x.shape[1]].view(2, -1)
         if options.training:
             count = statistics[-1].clamp(min=1)
             self.mean = self.mean / count
-            self.variance = (self.variance / count - self.mean**2).clamp(min=0)
+            self.variance = self.variance / count
+            if not spec.is_centred:
+                self.variance = (self.variance - self.mean**2).clamp(min=0)
         gain = torch.ones_like(self.mean) if weight is None else weight.double()
         shift = torch.zeros_like(self.mean) if bias is None else bias.double()
         inv_std = (self.variance + options.eps).rsqrt()
@@ -126,25 +133,26 @@ class ReferenceSteps:
         spec = self.spec
         return torch.empty_strided(spec.shape, spec.strides, dtype=spec.types.input, device="cpu")
 
-    def _pieces(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    def _pieces(self, mask: Tensor | None, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
         """Matching (outer, channels, inner) views of the tensors, a few outer indices at a time."""
         outer, channels, inner = shape = layout.split(self.spec.shape, self.spec.strides)
         views = [tensor.as_strided(shape, (channels * inner, inner, 1)) for tensor in tensors]
+        valid = None if mask is None else mask.as_strided((outer, 1, inner), (inner, inner, 1))
         step = max(1, _PIECE // (channels * inner))
         for start in range(0, outer, step):
-            yield tuple(view[start : start + step] for view in views)
+            yield tuple(v if v is None else v[start : start + step] for v in (valid, *views))
 
-    def local_stats(self, inputs: Inputs, slot: int, layer: int) -> Tensor:
-        sums, total, squares = _new_sums(inputs.input)
-        for (x,) in self._pieces(inputs.input):
-            count = x.shape[0] * x.shape[2]
-            shift = x.sum(_OTHER_DIMS, dtype=accumulator(x.dtype)) / count
-            deviation = x - shift.view(-1, 1)
-            around, centre = deviation.sum(_OTHER_DIMS).double(), shift.double()
-            piece_total = around + count * centre
-            total += piece_total
-            squares += deviation.square_().sum(_OTHER_DIMS) + centre * (around + piece_total)
-        if inputs.num_batches_tracked is not None:
+    def local_stats(self, inputs: Inputs, rough: Tensor | None, slot: int, layer: int) -> Tensor:
+        sums, total, squares = _new_sums(inputs.input, inputs.mask)
+        centre = 0.0 if rough is None else rough[: len(total)] / rough[-1].clamp(min=1)
+        for valid, x in self._pieces(inputs.mask, inputs.input):
+            count = _count(x, valid)
+            shift = keep_valid(valid, x).sum(_OTHER_DIMS, dtype=accumulator(x.dtype)) / max(count, 1)
+            deviation = keep_valid(valid, x - shift.view(-1, 1))
+            around, offset = deviation.sum(_OTHER_DIMS).double(), shift.double() - centre
+            total += around + count * shift.double()
+            squares += deviation.square_().sum(_OTHER_DIMS) + offset * (2 * around + count * offset)
+        if rough is None and inputs.num_batches_tracked is not None:
             inputs.num_batches_tracked.add_(1)
         return sums
 
@@ -152,12 +160,12 @@ class ReferenceSteps:
         self, inputs: Inputs, sums: Tensor | None, slot: int
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         spec, options = self.spec, self.options
-        input, _, _, residual, mean, var, batches = inputs
+        input, _, _, residual, mask, mean, var, batches = inputs
         statistics = sums
         if statistics is None:
             assert mean is not None and var is not None
             statistics = torch.cat([mean.double(), var.double()])
-        channels = _Channels(input, statistics, inputs, options)
+        channels = _Channels(input, statistics, inputs, spec)
         if sums is not None and mean is not None and var is not None:
             share = options.momentum
             if share is None:
@@ -170,13 +178,14 @@ class ReferenceSteps:
         output = input if spec.overwrites else self._empty()
         is_closed = ACTIVATIONS[options.activation or ""].is_closed if spec.saves_bits else None
         closed = [input.new_empty(0, dtype=torch.bool)]
-        for x, y, *rest in self._pieces(input, output, *([] if residual is None else [residual])):
+        added = [] if residual is None else [residual]
+        for valid, x, y, *rest in self._pieces(mask, input, output, *added):
             value = channels.apply(x - channels.centre)
             if rest:
                 value += rest[0]
             if is_closed is not None:
                 closed.append(is_closed(value).reshape(-1))
-            y.copy_(activate(value, options.activation, options.negative_slope))
+            y.copy_(keep_valid(valid, activate(value, options.activation, options.negative_slope)))
         kept = statistics if spec.for_backward else sums
         return output, kept, _pack(~torch.cat(closed)) if spec.saves_bits else None
 
@@ -190,20 +199,17 @@ class ReferenceSteps:
         layer: int,
     ) -> LocalGradients:
         values, weight, bias = saved.values, saved.weight, saved.bias
-        channels = _Channels(values, statistics, saved, self.options)
-        sums, total, products = _new_sums(values)
-        whole_g, of_sum = None, []
-        if saved.open_bits is not None:
-            whole_g = self._empty()
-            of_sum = [~_unpack(saved.open_bits, whole_g), whole_g]
-        elif saved.residual is not None:
-            whole_g = self._empty()
-            of_sum = [saved.residual, whole_g]
-        for x, dy, *rest in self._pieces(values, grad_output, *of_sum):
-            deviation = channels.deviation(x)
-            g = channels.before_activation(dy, x, deviation, *rest[:1])
+        channels = _Channels(values, statistics, saved, self.spec)
+        sums, total, products = _new_sums(values, None)
+        whole_g, of_sum = self._empty() if self.spec.gives_g else None, []
+        if whole_g is not None:
+            extra = saved.residual if saved.open_bits is None else ~_unpack(saved.open_bits, whole_g)
+            of_sum = [whole_g] if extra is None else [whole_g, extra]
+        for valid, x, dy, *rest in self._pieces(saved.mask, values, grad_output, *of_sum):
+            deviation = keep_valid(valid, channels.deviation(x))
+            g = keep_valid(valid, channels.before_activation(dy, x, deviation, *rest[1:]))
             if rest:
-                rest[1].copy_(g)
+                rest[0].copy_(g)
             total += g.sum(_OTHER_DIMS)
             products += deviation.mul_(g).sum(_OTHER_DIMS)
         products.sub_(channels.remainder * total).mul_(channels.unit)
@@ -223,17 +229,19 @@ class ReferenceSteps:
         slot: int,
     ) -> Tensor:
         values = saved.values
-        channels = _Channels(values, statistics, saved, self.options)
+        channels = _Channels(values, statistics, saved, self.spec)
         if sums is not None:
-            mean_g, mean_product = (sums[:-1] / sums[-1]).view(2, -1)
+            mean_g, mean_product = (sums[:-1] / statistics[-1]).view(2, -1)
             slope = mean_product * channels.unit
             constant = _column(mean_g - channels.remainder * slope, values)
             per_deviation = _column(slope, values)
         grad_input = self._empty()
-        for x, dy, dx in self._pieces(values, gradient, grad_input):
+        for valid, x, dy, dx in self._pieces(saved.mask, values, gradient, grad_input):
             deviation = channels.deviation(x)
             g = dy if self.spec.activates_sum else channels.before_activation(dy, x, deviation)
             if sums is not None:
                 g = (g - constant).sub_(deviation.mul_(per_deviation))
             torch.mul(g, channels.scale, out=dx)
+            if valid is not None:
+                dx.masked_fill_(~valid, 0)
         return grad_input

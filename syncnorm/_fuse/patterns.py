@@ -121,6 +121,8 @@ class _Rewriter:
         if term is add.args[0] and nodes.may_write(add) and not nodes.is_private(term):
             raise _LeaveError("the add writes over its other operand")
         taker = self._without_residual(norm)
+        if inputs_of(taker).mask is not None or inputs_of(norm).mask is not None:
+            raise _LeaveError("its mask would also hide the other term of the add")
         if nodes.needs_gradient(term) and not nodes.needs_gradient(*inputs_of(taker)[:3]):
             raise _LeaveError("it has no backward pass, and would get one from the add")
         if self.place[term] > self.place[taker] and taker is norm:
@@ -144,7 +146,7 @@ class _Rewriter:
 
     def _move_down(self, norm: fx.Node, term: fx.Node) -> None:
         between: Any = norm
-        buffers = inputs_of(norm)[4:]
+        buffers = inputs_of(norm).running
         while between is not term:
             between = between.next
             if nodes.is_norm(between):

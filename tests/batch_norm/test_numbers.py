@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from batch_norm_case import check, compare, expect, make_layer, parameter_type
+from batch_norm_case import check, compare, expect, make_layer, parameter_type, random_mask
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from oracle import FLOATS, assert_close, channels_last, random
@@ -52,19 +52,20 @@ def forms_of(x):
     return forms | {"misaligned" if x.data_ptr() % 16 else "aligned"}
 
 
-def test_random_shapes_and_strides_match_oracle(device):
+@pytest.mark.parametrize("is_masked", [False, True], ids=["whole", "masked"])
+def test_random_shapes_and_strides_match_oracle(device, is_masked):
     forms = set()
 
     @settings(max_examples=200)
     @given(data=st.data())
     def run(data):
-        forms.update(forms_of(check_random_tensor(device, data)))
+        forms.update(forms_of(check_random_tensor(device, data, is_masked)))
 
     run()
     assert len(forms) == 3 * 2 + 2 + 2, sorted(forms)
 
 
-def check_random_tensor(device, data):
+def check_random_tensor(device, data, is_masked):
     channels = data.draw(st.integers(1, 40) | st.sampled_from([64, 65, 96, 257, 300, 520]))
     sizes = st.integers(1, 9) | st.integers(10, 70) | st.sampled_from([64, 999, 4096, 5001])
     rest = data.draw(st.lists(sizes, max_size=3))
@@ -82,7 +83,9 @@ def check_random_tensor(device, data):
     activation, has_residual = data.draw(st.sampled_from([(None, False), ("relu", True)]))
     residuals = [random(*shape, dtype=dtype, device=device, seed=3)] if has_residual else None
     layer = make_layer(channels, device, parameter_type(dtype))
-    check(layer, [x], residuals=residuals, activation=activation)
+    masks = [random_mask(x)] if is_masked else None
+    assume(not is_masked or masks[0].sum() >= 6)
+    check(layer, [x], residuals=residuals, masks=masks, activation=activation)
     return x
 
 
@@ -107,6 +110,24 @@ def test_variance_keeps_its_digits(device, layout, shape, case):
     check(layer, [layout(x)])
     exact = x.double().var((0, 2, 3))
     assert ((layer.running_var - exact).abs() / exact).max() < 1e-4
+
+
+@LAYOUTS
+@pytest.mark.parametrize("mean", [1.7e9, -1e13])
+@pytest.mark.parametrize("shape", [(500, 3), (8, 4, 50, 50), (4, 8, 7, 7)], ids=str)
+def test_float64_far_from_zero(device, layout, shape, mean):
+    """Such as timestamps. All that may be lost is the rounding of the mean itself."""
+    x = layout(random(*shape, dtype=torch.float64, device=device, mean=mean, std=10))
+    layer = syncnorm.SyncBatchNorm(shape[1], momentum=1.0, device=device, dtype=torch.float64)
+    exact, grads = expect(layer, [x - mean])  # That subtraction is exact.
+    output = layer(x.requires_grad_())
+    output.backward(grads[0])
+    four_roundings = 4 * torch.finfo(x.dtype).eps * abs(mean) / 10
+    assert_close(output, exact.output[0], scale=1, tolerance=four_roundings)
+    assert_close(x.grad, exact.grad_input[0], tolerance=four_roundings)
+    assert_close(layer.running_var, exact.running_var, tolerance=1e-12 + four_roundings**2)
+    assert_close(layer.running_mean, exact.running_mean + mean)
+    assert layer.num_batches_tracked == 1
 
 
 @LAYOUTS

@@ -55,6 +55,10 @@ def case(message, *, x=lambda x: x, call=lambda x: {}, **attributes):
         case("residual has shape", call=lambda x: {"residual": x[:1]}),
         case("residual has dtype", call=lambda x: {"residual": x.half()}),
         case("residual must be a tensor", call=lambda x: {"residual": 1.0}),
+        case("mask must be a tensor", call=lambda x: {"mask": [5, 2, 3]}),
+        case("mask has dtype torch.float32; it must be", call=lambda x: {"mask": x[:, 0]}),
+        case("mask has shape .*3, 1, 5.*3, 5", call=lambda x: {"mask": x[:, :1] > 0}),
+        case("mask is on device meta", call=lambda x: {"mask": (x[:, 0] > 0).to("meta")}),
         case(
             "cannot invert activation='relu'", call=lambda x: {"activation": "relu"}, inplace=True
         ),
@@ -75,7 +79,8 @@ def test_batch_norm(device, one_rank_group, monkeypatch, message, change, call, 
     collectives = []
     layer = make_layer(4, device, process_group=one_rank_group)
     x = random(3, 4, 5, device=device)
-    layer(x), layer(x, residual=x.clone())  # Good calls must not let a bad one through.
+    # Good calls must not let a bad one through.
+    layer(x), layer(x, residual=x.clone()), layer(x, mask=x[:, 0] > -9)
     monkeypatch.setattr(debug, "watcher", lambda *where: collectives.append(where))
     for name, value in attributes.items():
         setattr(layer, name, value.to(device) if torch.is_tensor(value) else value)

@@ -22,11 +22,11 @@ from syncnorm.cuda.exchange import peer, tickets
 from syncnorm.cuda.layer_norm import programs as layer_norm_programs
 from syncnorm.cuda.runtime import _cupy, arguments, compiler, scratch
 
-FEATURES = [  # Training, activation, residual, in place.
-    (True, "relu", True, False),
-    (True, None, False, False),
-    (False, "silu", True, False),
-    (True, "leaky_relu", False, True),
+FEATURES = [  # Training, activation, residual, in place, masked.
+    (True, "relu", True, False, True),
+    (True, None, False, False, False),
+    (False, "silu", True, False, True),
+    (True, "leaky_relu", False, True, True),
 ]
 
 
@@ -100,7 +100,7 @@ def test_kernels_compile_for_each_architecture_that_the_readme_names(arch):
     if arch not in compiler.nvrtc.getSupportedArchs():
         pytest.skip("this NVRTC does not have it")
     types = torch.bfloat16, *[torch.float32] * 4
-    variant = batch_norm_programs.Variant(*types, True, "relu", True, False)
+    variant = batch_norm_programs.Variant(*types, True, "relu", True, False, True)
     rows = layer_norm_programs.Rows(768, True, *types[:4], True, False)
     programs = [
         *(batch_norm_programs.program(kernel, variant) for kernel in batch_norm_programs.RECORDS),

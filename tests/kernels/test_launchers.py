@@ -70,25 +70,29 @@ def test_batch_norm(launches, activation, training):
     input, residual, grad = torch.empty(3, 50, 8)
     weight, bias, mean, var = torch.empty(4, 8)
     batches = torch.tensor(3) if training else None
-    inputs = batch_norm.Inputs(input, weight, bias, residual, mean, var, batches)
+    mask, rough = torch.empty(50, dtype=torch.bool), torch.empty(17, dtype=torch.float64)
+    inputs = batch_norm.Inputs(input, weight, bias, residual, mask, mean, var, batches)
     options = batch_norm.Options(training, True, 0.25, 0.125, activation, 0.5, False, True)
     spec = batch_norm.Spec.of(inputs, options, True, False)._replace(device=GPU)
     steps, scratch = batch_norm_steps.CudaSteps(spec), {"counters": COUNTERS, "partials": PARTIALS}
 
-    sums = steps.local_stats(inputs, SLOT, LAYER) if training else None
-    if training:
-        counted = {"input": input, "sums": sums, "num_batches_tracked": batches}
-        assert_launched(launches, "local_stats_columns", **scratch, **counted)
+    sums = None
+    for earlier, counted in [(None, batches), (rough, None)] * training:
+        sums = steps.local_stats(inputs, earlier, SLOT, LAYER)
+        assert_launched(
+            launches, "local_stats_columns", **scratch, input=input, mask=mask, rough=earlier,
+            sums=sums, num_batches_tracked=counted, tally=COUNTERS + 4088,
+        )  # fmt: skip
     output, statistics, bits = steps.affine(inputs, sums, SLOT)
     assert (bits is not None) == (activation == "leaky_relu")
     layer = {"weight": weight, "bias": bias, "eps": 0.125, "negative_slope": 0.5}
-    layer["statistics"] = statistics
+    layer |= {"statistics": statistics, "mask": mask}
     assert_launched(
         launches, "affine_columns", **layer, input=input, residual=residual, output=output,
         open_bits=bits, running_mean=mean, running_var=var, momentum=0.25, skip_nonfinite=1,
     )  # fmt: skip
 
-    saved = batch_norm.Saved(input, None, weight, bias, None if training else residual, bits)
+    saved = batch_norm.Saved(input, None, weight, bias, None if training else residual, bits, mask)
     local = steps.backward_stats(
         grad, saved, statistics, batch_norm.Needs(True, True, training, True), SLOT, LAYER
     )

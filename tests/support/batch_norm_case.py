@@ -26,7 +26,7 @@ def parameter_type(dtype):
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def expect(layer, parts, grads=None, residuals=None, activation=None, negative_slope=0.01):
+def expect(layer, parts, grads=None, residuals=None, activation=None, negative_slope=0.01, masks=None):
     """The oracle's results for the layer's next call, and the output gradients that it used."""
     grads = grads or [
         random(*x.shape, dtype=x.dtype, device=x.device, seed=20 + rank, mean=0.25)
@@ -42,6 +42,7 @@ def expect(layer, parts, grads=None, residuals=None, activation=None, negative_s
             layer.bias,
             (layer.running_mean, layer.running_var) if tracks else None,
             residuals=residuals,
+            masks=masks,
             activation=activation,
             negative_slope=negative_slope,
             training=layer.training or not tracks,
@@ -80,15 +81,37 @@ def compare(layer, exact, rank, x, output, residual=None, tolerance=None):
         assert_close(layer.running_var, exact.running_var, "running_var")
 
 
-def check(layer, parts, rank=0, *, grads=None, residuals=None, needs_grad=True, call=None, **how):
+def check(
+    layer, parts, rank=0, *, grads=None, residuals=None, masks=None, needs_grad=True, call=None, **how
+):
     """`parts` holds every rank's input. Returns this rank's output."""
-    exact, grads = expect(layer, parts, grads, residuals, **how)
+    exact, grads = expect(layer, parts, grads, residuals, masks=masks, **how)
     layer.zero_grad()
-    x = parts[rank].detach().requires_grad_(needs_grad)
-    residual = residuals and residuals[rank].detach().requires_grad_()
+    x, grad, residual = parts[rank], grads[rank], residuals and residuals[rank]
+    if masks:
+        how["mask"], hidden = masks[rank], ~masks[rank].unsqueeze(1)
+        x, grad, residual = (poisoned(each, hidden) for each in (x, grad, residual))
+    x = x.detach().requires_grad_(needs_grad)
+    residual = residuals and residual.detach().requires_grad_()
     output = (layer if call is None else call)(
         x.clone() if getattr(layer, "inplace", False) else x, residual=residual, **how
     )
-    output.backward(grads[rank])
+    output.backward(grad)
     compare(layer, exact, rank, x, output, residual)
+    if masks:
+        results = output, x.grad, residuals and residual.grad
+        assert not any((each * hidden).any() for each in results if each is not None)
     return output
+
+
+def poisoned(tensor, hidden):
+    """With NaN where it must not matter, and with the tensor's strides and alignment."""
+    if tensor is None:
+        return None
+    room = tensor.new_empty(tensor.untyped_storage().nbytes() // tensor.itemsize)
+    copy = room.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return copy.copy_(tensor.detach()).masked_fill_(hidden, torch.nan)
+
+
+def random_mask(x, seed=0, threshold=0.0):
+    return random(x.shape[0], *x.shape[2:], device=x.device, seed=70 + seed) > threshold

@@ -21,17 +21,23 @@ BATCH_NORM_SHAPES = [
     (0, 4, 3),
 ]
 LAYER_NORM_SHAPES = [(37, 7), (37, 96), (5, 1025), (9, 4096), (3, 12288), (2, 40_000), (0, 8)]
-FEATURES = [  # Activation, residual, in place, training.
-    (None, False, False, True),
-    ("relu", True, False, True),
-    ("silu", True, False, False),
-    ("leaky_relu", False, True, True),
+FEATURES = [  # Activation, residual, in place, training, masked.
+    (None, False, False, True, False),
+    ("relu", True, False, True, False),
+    ("silu", True, False, False, False),
+    ("leaky_relu", False, True, True, False),
+    (None, True, False, True, True),
 ]
 
 
 def tensor(shape, dtype, offset=0):
     flat = torch.randn(offset + torch.Size(shape).numel()).to(dtype).cuda()
     return flat[offset:].view(shape).requires_grad_()
+
+
+def mask_for(shape, offset):
+    size = torch.Size([shape[0], *shape[2:]])
+    return (torch.rand(offset + size.numel()) < 0.5).cuda()[offset:].view(size)
 
 
 def finish(outputs, leaves):
@@ -56,13 +62,13 @@ def exchanges():
 def main():
     for dtype, offset in [(torch.bfloat16, 0), (torch.float32, 0), (torch.bfloat16, 1)]:
         for shape in BATCH_NORM_SHAPES:
-            for activation, has_residual, inplace, training in FEATURES:
+            for activation, has_residual, inplace, training, is_masked in FEATURES:
                 layer = syncnorm.SyncBatchNorm(shape[1], inplace=inplace).cuda().train(training)
                 x = tensor(shape, dtype, offset)
                 residual = tensor(shape, dtype) if has_residual else None
-                output = layer(
-                    x.clone() if inplace else x, residual=residual, activation=activation
-                )
+                how = {"residual": residual, "activation": activation}
+                how["mask"] = mask_for(shape, offset) if is_masked else None
+                output = layer(x.clone() if inplace else x, **how)
                 finish([output], [x, *layer.parameters(), *[residual] * has_residual])
         for shape in LAYER_NORM_SHAPES[: 2 if offset else None]:
             leaves = [tensor(size, dtype, offset) for size in [shape] * 2 + [shape[1:]] * 3]
@@ -72,6 +78,9 @@ def main():
                 )
                 finish(outputs[:2], leaves)
             finish([dropout_residual_layer_norm(leaves[0])], leaves[:1])
+    for shape in BATCH_NORM_SHAPES:  # Float64 takes two rounds.
+        x = tensor(shape, torch.float64)
+        finish([syncnorm.SyncBatchNorm(shape[1]).cuda()(x, mask=mask_for(shape, 0))], [x])
     exchanges()
     print("every form has run")
 

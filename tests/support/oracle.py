@@ -71,13 +71,14 @@ def batch_norm(
     running=None,
     *,
     residuals=None,
+    masks=None,
     activation=None,
     negative_slope=0.01,
     training=True,
     momentum=0.1,
     eps=1e-5,
 ):
-    """Batch norm on all elements of `parts` (an input for each rank) together.
+    """Batch norm on all valid elements of `parts` (an input for each rank) together.
 
     Results are lists with an entry for each rank; parameter gradients are each rank's share.
     """
@@ -89,14 +90,25 @@ def batch_norm(
     biases = [wide(0 * ones if bias is None else bias) for _ in parts]
     mean, var = (t.detach().double().clone() for t in running or (0 * ones, ones))
 
-    rows = [x.movedim(1, -1).reshape(-1, channels) for x in inputs]
+    def gather(tensor, rank):
+        tensor = tensor.movedim(1, -1)
+        return tensor[masks[rank]] if masks else tensor.reshape(-1, channels)
+
+    def spread(rows, rank):
+        shape = inputs[rank].movedim(1, -1).shape
+        if masks:
+            rows = rows.new_zeros(shape).masked_scatter(masks[rank][..., None], rows)
+        return rows.reshape(shape).movedim(-1, 1)
+
+    rows = [gather(x, rank) for rank, x in enumerate(inputs)]
     whole = F.batch_norm(torch.cat(rows), mean, var, None, None, training, momentum, eps)
     outputs, before = [], []
     for rank, piece in enumerate(whole.split([len(row) for row in rows])):
-        shape = inputs[rank].movedim(1, -1).shape
-        value = (piece * weights[rank] + biases[rank]).reshape(shape).movedim(-1, 1)
-        before.append(value if residuals[rank] is None else value + residuals[rank])
-        outputs.append(ACTIVATIONS[activation](before[-1], negative_slope))
+        value = piece * weights[rank] + biases[rank]
+        if residuals[rank] is not None:
+            value = value + gather(residuals[rank], rank)
+        before.append(spread(value, rank))
+        outputs.append(spread(ACTIVATIONS[activation](value, negative_slope), rank))
     torch.autograd.backward(outputs, [grad.double() for grad in grads])
     return SimpleNamespace(
         output=outputs,

@@ -24,8 +24,11 @@ class LocalStats(NamedTuple):
     counters: ScratchPointer
     partials: ScratchPointer
     input: Data
+    mask: Data
+    rough: Data
     sums: Data
     num_batches_tracked: Data
+    tally: Pointer
 
 
 class Affine(NamedTuple):
@@ -39,6 +42,7 @@ class Affine(NamedTuple):
     negative_slope: LayerDouble
     input: Data
     residual: Data
+    mask: Data
     output: Data
     open_bits: Data
     running_mean: Data
@@ -64,6 +68,7 @@ class BackwardStats(NamedTuple):
     saved: Data
     residual: Data
     open_bits: Data
+    mask: Data
     sums: Data
     grad_weight: Data
     grad_bias: Data
@@ -81,6 +86,7 @@ class BackwardData(NamedTuple):
     negative_slope: LayerDouble
     grad_output: Data
     saved: Data
+    mask: Data
     sums: Data
     grad_input: Data
 
@@ -105,6 +111,7 @@ class Variant(NamedTuple):
     activation: str | None
     residual: bool
     inplace: bool
+    masked: bool = False
 
     @classmethod
     def of(cls, spec: Spec) -> "Variant":
@@ -119,6 +126,7 @@ class Variant(NamedTuple):
             activation=options.activation,
             residual=types.residual is not None,
             inplace=bool(options.inplace),
+            masked=types.mask is not None,
         )
 
 
@@ -131,6 +139,7 @@ def program(kernel: str, variant: Variant) -> Program:
         "COLUMNS_BLOCKS": tiling.COLUMNS_BLOCKS,
         "PLANES_BLOCKS": tiling.PLANES_BLOCKS,
         "MAX_TILE_CHANNELS": tiling.MAX_TILE_CHANNELS,
+        "MASKED": variant.masked,
     }
     if kernel == "local_stats":
         return Program.of(f"batch_norm/{kernel}", macros)
@@ -138,8 +147,10 @@ def program(kernel: str, variant: Variant) -> Program:
     activation, residual = variant.activation, variant.residual
     if kernel == "affine":
         macros |= {"RUNNING_MEAN_T": variant.running_mean, "RUNNING_VAR_T": variant.running_var}
-    elif residual and (activation is None or kernel == "backward_data"):
+    elif residual and kernel == "backward_data":
         activation, residual = None, False  # Its gradient has passed the activation already.
+    elif activation is None and not variant.masked:
+        residual = False  # Its gradient is the output's.
     macros |= {
         "WEIGHT_T": variant.weight,
         "BIAS_T": variant.bias,

@@ -16,7 +16,7 @@ from ..._plan_cache import record
 from ..._torch import cuda
 from ..runtime import arguments
 from ..runtime.launch import Kernel, launch_stream, multiprocessors
-from ..runtime.scratch import COUNTERS, scratch
+from ..runtime.scratch import TALLY, scratch
 from . import programs, tiling
 from .lost_channel import alarm
 from .programs import Variant
@@ -34,7 +34,7 @@ class CudaSteps:
     def __init__(self, spec: Spec) -> None:
         dtype, self.device = spec.types.input, spec.device.index
         self.spec, self.options = spec, spec.options
-        self.activates_sum, self.overwrites = spec.activates_sum, spec.overwrites
+        self.gives_g, self.overwrites = spec.gives_g, spec.overwrites
         self.is_cumulative, self.inplace = spec.options.momentum is None, spec.options.inplace
         self.like_input = spec.shape, spec.strides, dtype
         self.like_sums = (2 * spec.shape[1] + 1,), _UNIT, float64
@@ -47,8 +47,10 @@ class CudaSteps:
 
         sizes = layout.split(spec.shape, spec.strides)
         self.tiling = tiling.choose(*sizes, 16 // dtype.itemsize, multiprocessors(self.device))
-        assert self.tiling.splits == 1 or self.tiling.tiles <= COUNTERS
-        self.partial_bytes, self.has_spare_bits = self.tiling.partial_bytes, sizes[2] != 1
+        assert self.tiling.splits == 1 or self.tiling.tiles <= TALLY // 4
+        self.has_spare_bits = sizes[2] != 1
+        # With a mask there must be scratch memory, for the tally.
+        self.partial_bytes = self.tiling.partial_bytes or int(spec.types.mask is not None)
         self.variant = Variant.of(spec)
         self.geometry = arguments.layout(tiling.Geometry).pack(*self.tiling.geometry)
 
@@ -82,7 +84,7 @@ class CudaSteps:
     def _backward_data(self) -> Callable[..., None]:
         return self._bind("backward_data")
 
-    def local_stats(self, inputs: Inputs, slot: int, layer: int) -> Tensor:
+    def local_stats(self, inputs: Inputs, rough: Tensor | None, slot: int, layer: int) -> Tensor:
         stream, sums = launch_stream(self.device), cuda.empty(*self.like_sums)
         counters, partials, _held = scratch(self.device, stream, self.partial_bytes)
         _ready = slot and self._affine  # The time that it takes to compile is no stall.
@@ -93,15 +95,18 @@ class CudaSteps:
             counters=counters,
             partials=partials,
             input=inputs.input,
+            mask=inputs.mask,
+            rough=rough,
             sums=sums,
-            num_batches_tracked=inputs.num_batches_tracked,
+            num_batches_tracked=inputs.num_batches_tracked if rough is None else None,
+            tally=counters + TALLY,
         )
         return sums
 
     def affine(
         self, inputs: Inputs, sums: Tensor | None, slot: int
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        input, weight, bias, residual, mean, var, batches = inputs
+        input, weight, bias, residual, mask, mean, var, batches = inputs
         output = input if self.overwrites else cuda.empty(*self.like_input)
         statistics, open_bits = sums, None
         if sums is None and self.spec.for_backward:
@@ -121,6 +126,7 @@ class CudaSteps:
             bias=bias,
             input=input,
             residual=residual,
+            mask=mask,
             output=output,
             open_bits=open_bits,
             running_mean=mean,
@@ -142,7 +148,7 @@ class CudaSteps:
         sums = empty(*self.like_sums)
         grad_weight = empty(*self.like_weight) if needs.weight else None
         grad_bias = empty(*self.like_bias) if needs.bias else None
-        g = empty(*self.like_input) if self.activates_sum else None
+        g = empty(*self.like_input) if self.gives_g else None
         counters, partials, _held = scratch(self.device, stream, self.partial_bytes)
         _ready = slot and needs.input and self._backward_data
         self._backward_stats(
@@ -158,6 +164,7 @@ class CudaSteps:
             saved=saved.output if self.inplace else saved.input,
             residual=saved.residual,
             open_bits=saved.open_bits,
+            mask=saved.mask,
             sums=sums,
             grad_weight=grad_weight,
             grad_bias=grad_bias,
@@ -180,6 +187,7 @@ class CudaSteps:
             bias=saved.bias,
             grad_output=gradient,
             saved=saved.output if self.inplace else saved.input,
+            mask=saved.mask,
             sums=sums,
             grad_input=grad_input,
         )

@@ -18,8 +18,8 @@ from .compiler import Program
 from .launch import load
 
 _PIECE_BYTES = 1 << 20  # Memory per stream, against allocating partial sums at each call.
-COUNTERS = 1024  # Blocks share a tile only while the GPU has room for twice the tiles.
-_COUNTER_BYTES = 4 * COUNTERS
+_COUNTER_BYTES = 4096  # Blocks share a tile only while the GPU has room for twice the tiles.
+TALLY = _COUNTER_BYTES - 8  # The offset of the last counter, which alone has 64 bits.
 WORKSPACE = Program.of("common/workspace", {"BYTES": _PIECE_BYTES})
 
 

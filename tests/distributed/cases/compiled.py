@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from batch_norm_case import check, compare, expect, make_layer
+from batch_norm_case import check, compare, expect, make_layer, random_mask
 from oracle import assert_close, random
 from torch import nn
 from torch._inductor.utils import run_and_get_code
@@ -43,15 +43,15 @@ def case_compile_around_ddp(job):
     assert_same_state(net, reference)
 
 
-def check_branches(job, branch, is_merged):
+def check_branches(job, branch, is_merged, dtype=torch.float32):
     """The layers have one width, so collectives in another order would mix them silently."""
     torch.compiler.reset()
-    layers = nn.ModuleList(make_layer(16, job.device) for _ in range(3))
+    layers = nn.ModuleList(make_layer(16, job.device, dtype) for _ in range(3))
     inputs = [
         [
             random(
                 (2000, 10, 300)[(i + 2 * rank) % 3], 16, device=job.device, seed=rank, mean=3 * i
-            )
+            ).to(dtype)
             for rank in range(2)
         ]
         for i in range(3)
@@ -83,6 +83,10 @@ def scaled(layer, x):
 
 def case_branches_whose_shapes_differ_by_rank(job):
     check_branches(job, scaled, is_merged=True)
+
+
+def case_float64_branches_take_both_rounds_in_one_op(job):
+    check_branches(job, scaled, is_merged=True, dtype=torch.float64)
 
 
 def case_checkpointed_branches_whose_shapes_differ_by_rank(job):
@@ -146,3 +150,11 @@ def case_rank_that_is_empty_or_needs_no_input_gradient(job):
         parts = [random(n, 4, 5, device=job.device, seed=n) for n in (6, samples)]
         call = torch.compile(layer, fullgraph=True)
         check(layer, parts, job.rank, needs_grad=job.rank == 0, call=call, activation="relu")
+
+
+def case_masks(job):
+    torch.compiler.reset()
+    layer = make_layer(4, job.device)
+    parts = [random(n, 4, 5, device=job.device, seed=n) for n in (6, 3)]
+    masks, call = [random_mask(x) for x in parts], torch.compile(layer, fullgraph=True)
+    check(layer, parts, job.rank, residuals=parts, masks=masks, call=call)

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from batch_norm_case import check, expect, make_layer, parameter_type
+from batch_norm_case import check, expect, make_layer, parameter_type, random_mask
 from oracle import FLOATS, channels_last, random
 from torch import nn
 
@@ -88,6 +88,30 @@ def case_fused_activations_residuals_and_inplace(job):
         check(layer, parts(job, sizes, dtype), job.rank, residuals=residuals, **how)
 
 
+def case_masks_and_a_rank_with_nothing_valid(job):
+    for dtype in (torch.float32, torch.float64):
+        inputs = parts(job, [3, 2, 8], dtype)
+        masks = [random_mask(x, r, (0, 9, -1)[r % 3]) for r, x in enumerate(inputs)]
+        layer = make_layer(6, job.device, parameter_type(dtype))
+        check(layer, inputs, job.rank, masks=masks, activation="relu")
+
+
+def case_only_one_rank_has_a_mask(job):
+    layer, inputs = make_layer(6, job.device), parts(job, [3, 2])
+    masks = [random_mask(x, r, -99 * r) for r, x in enumerate(inputs)]
+    call = layer if job.rank == 0 else lambda x, **_: layer(x)
+    check(layer, inputs, job.rank, masks=masks, call=call)
+
+
+def case_float64_far_from_zero(job):
+    inputs = parts(job, [3, 0, 2], torch.float64, mean=1.7e9)
+    layer = make_layer(6, job.device, torch.float64)
+    exact, _ = expect(layer, [x - 1.7e9 for x in inputs])
+    four_roundings = 4 * torch.finfo(torch.float64).eps * 1.7e9
+    oracle.assert_close(layer(inputs[job.rank]), exact.output[job.rank], tolerance=four_roundings)
+    oracle.assert_close(layer.running_var, exact.running_var)
+
+
 def case_subgroups(job):
     group, _ = dist.new_subgroups(2)
     pair = parts(job, [2, 5, 3])[job.rank // 2 * 2 :][:2]
@@ -131,5 +155,5 @@ def case_error_is_within_twice_stocks_or_four_roundings(job):
                 [4 * torch.finfo(result.dtype).eps / 2] + [2 * e[name] for e in errors[1:]]
             )
             if dtype == torch.float64:
-                allowed = 1e-12 * (1 + mean**2)
+                allowed = 1e-12
             assert errors[0][name] <= allowed, f"{name}, {dtype}, mean {mean}: {errors}"

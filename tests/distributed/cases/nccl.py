@@ -35,7 +35,7 @@ def case_both_routes_give_the_same_bits_under_ddp(job):
             assert_same_state(net, reference)
             states.append(net.state_dict()), calls.append(through_torch.call_count)
     torch.testing.assert_close(*states, rtol=0, atol=0)
-    assert calls == [0, 3 * 4]
+    assert calls == [0, 3 * 2 * 3]  # Steps, layers, and in float64 three all-reduces.
 
 
 def case_communicator_that_does_not_block(job):

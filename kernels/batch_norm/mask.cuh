@@ -1,0 +1,114 @@
+// Which elements count. The mask is a dense [outer][inner] array of bytes, shared by all channels.
+//
+// load() only fetches, so that it can be in flight beside the tensors' loads, and valid() makes a
+// bit for each lane of what it fetched. Without a mask both compile to nothing.
+#pragma once
+#include "common/reduce.cuh"
+#include "batch_norm/walk.cuh"
+
+constexpr bool kMasked = MASKED;
+
+using Byte = unsigned char;
+
+template <class Walk>
+struct Mask;
+
+template <>
+struct Mask<Columns> {
+  using Fetched = unsigned;
+
+  const Geometry& g;
+  const Byte* start;  // The flags of the sample in which the thread's first vector begins.
+  int64 stride;
+  int channel, within;  // Of the first lane.
+  bool is_one_flag;     // All lanes are channels of one position.
+
+  DEVICE Mask(const Columns& walk, const Byte* flags) : g(walk.g) {
+    const int64 plane = walk.start / g.inner, sample = plane / g.channels;
+    start = flags + sample * g.inner;
+    stride = walk.stride / g.channels;
+    channel = plane - sample * g.channels;
+    within = walk.start - plane * g.inner;
+    is_one_flag = g.inner == 1 && channel + kLanes <= g.channels;
+  }
+
+  DEVICE Fetched load(const Position& at) const {
+    if (!kMasked) return 0;
+    const Byte* flags = start + at.step * stride;
+    if (is_one_flag) return __ldg(flags);
+    unsigned bits = 0;
+    int c = channel, i = within;
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j) {
+      if (at.lanes >> j & 1) bits |= (__ldg(flags + i) != 0) << j;
+      if (++i == int(g.inner)) {
+        i = 0;
+        if (++c == g.channels) c = 0, flags += g.inner;
+      }
+    }
+    return bits;
+  }
+
+  DEVICE unsigned valid(Fetched fetched) const {
+    return !kMasked || (is_one_flag && fetched) ? Elements::kAllLanes : fetched;
+  }
+};
+
+template <bool kRagged>
+struct Mask<Planes<kRagged>> {
+  using Fetched = uint2;  // A byte for each lane.
+
+  const Planes<kRagged>& walk;
+  const Byte* flags;
+
+  DEVICE Fetched load(const Position& at) const {
+    if (!kMasked) return {};
+    const int64 sample = walk.sample(at.step), inner = walk.g.inner;
+    const Byte* mine = flags + sample * inner + (at.offset - walk.plane_start(sample));
+    if (!kRagged && reinterpret_cast<uint64>(flags) % kLanes == 0) {
+      if (kLanes == 8) return __ldg(reinterpret_cast<const uint2*>(mine));
+      if (kLanes == 4) return {__ldg(reinterpret_cast<const unsigned*>(mine)), 0};
+    }
+    Fetched bytes = {};
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j)
+      if (at.lanes >> j & 1) (j < 4 ? bytes.x : bytes.y) |= unsigned(__ldg(mine + j)) << 8 * (j % 4);
+    return bytes;
+  }
+
+  DEVICE unsigned valid(Fetched bytes) const {
+    // The product gathers the lowest bit of each byte in the top one.
+    const auto bits = [](unsigned word) { return __vsetne4(word, 0) * 0x01020408u >> 24; };
+    return !kMasked ? Elements::kAllLanes : kLanes == 8 ? bits(bytes.x) | bits(bytes.y) << 4 : bits(bytes.x);
+  }
+};
+
+// By choice, not by a product: what stands at a position that does not count may be NaN.
+DEVICE void keep_valid(unsigned valid, Acc (&values)[kLanes]) {
+#pragma unroll
+  for (int j = 0; j < kLanes; ++j) values[j] = valid >> j & 1 ? values[j] : 0;
+}
+
+// Writes how many of the flags are set. The grid's first warps share the work, and meet in
+// `tally`, which is zero before and after: arrivals above bit 48, and the count below.
+DEVICE void count_valid(const Byte* flags, int64 size, uint64* tally, double* count) {
+  constexpr int kMostWarps = 1024;
+  constexpr uint64 kArrival = 1ull << 48;
+  const int64 thread = (int64(blockIdx.y) * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
+  const int64 in_grid = int64(gridDim.x) * gridDim.y * (kThreads / kWarp);
+  const int64 warps = min(min(in_grid, int64(kMostWarps)), size / (kWarp * kVectorBytes) + 1);
+  if (thread >= warps * kWarp) return;
+
+  uint64 mine = 0;
+  const int64 vectors = all_aligned(flags) ? size / kVectorBytes : 0;
+  for (int64 i = thread; i < vectors; i += warps * kWarp) {
+    const uint4 v = __ldg(reinterpret_cast<const uint4*>(flags) + i);
+    const auto set = [](unsigned word) { return __popc(__vsetne4(word, 0)); };
+    mine += set(v.x) + set(v.y) + set(v.z) + set(v.w);
+  }
+  for (int64 i = vectors * kVectorBytes + thread; i < size; i += warps * kWarp) mine += __ldg(flags + i) != 0;
+  mine = lane_sum(mine, kWarp);
+  if (threadIdx.x % kWarp) return;
+  const uint64 so_far = atomicAdd(tally, kArrival + mine) + kArrival + mine;
+  if (so_far / kArrival == warps) *count = double(so_far % kArrival), *tally = 0;
+}
