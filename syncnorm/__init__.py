@@ -11,6 +11,7 @@ from ._fuse import fuse_activations, fusion_report
 from ._layer_norm.module import FusedDropoutResidualLayerNorm
 from ._models.convert import convert_sync_batchnorm, revert_sync_batchnorm
 from ._models.debug import debug
+from ._models.layer_norms import convert_layer_norm, revert_layer_norm
 from ._models.local import local
 from ._models.patch import patch, unpatch
 
@@ -20,6 +21,7 @@ __all__ = [
     "FusedDropoutResidualLayerNorm",
     "RankMismatchError",
     "SyncBatchNorm",
+    "convert_layer_norm",
     "convert_sync_batchnorm",
     "debug",
     "functional",
@@ -27,6 +29,7 @@ __all__ = [
     "fusion_report",
     "local",
     "patch",
+    "revert_layer_norm",
     "revert_sync_batchnorm",
     "unpatch",
 ]

@@ -30,7 +30,7 @@ def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
 def warn_of_formulas(tensor: Tensor) -> None:
     if tensor.is_cuda:
         warnings.warn(
-            "syncnorm's kernels cannot take forward-mode AD, torch.func, batched gradients or "
-            "DTensors, so this call runs on torch's own ops, which are slower",
+            "syncnorm's kernels cannot take forward-mode AD, torch.func, batched gradients, "
+            "DTensors or nested tensors, so this call runs on torch's own ops, which are slower",
             stacklevel=1,
         )

@@ -5,7 +5,7 @@
 // The two gradients are null if they are not needed.
 struct Arguments {
   Problem problem;
-  const Input* grad_output;
+  const Output* grad_output;
   const Z* grad_z;
   const Z* z;
   const Weight* weight;
@@ -100,7 +100,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     const int64 row = first + threadIdx.x / kRowThreads;
     const Acc mean = !kRms && row < problem.rows ? a.stats[row] : 0;
     const Acc rstd = row < problem.rows ? a.stats[problem.rows + row] : 0;
-    Chunk<Input> grad_output[kChunks];
+    const Acc scale = scale_of(problem, row);
+    Chunk<Output> grad_output[kChunks];
     Chunk<Z> z[kChunks];
 
     const auto load = [&](int segment) {
@@ -116,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
       const Chunk<Weight> weight = place.load_parameter<HAS_WEIGHT>(a.weight);
 #pragma unroll
       for (int j = 0; j < kLanes; ++j)
-        visit(j, (Acc(z[k][j]) - mean) * rstd, Acc(grad_output[k][j]) * (HAS_WEIGHT ? Acc(weight[j]) : 1));
+        visit(j, (Acc(z[k][j]) - mean) * rstd, Acc(grad_output[k][j]) * gain(weight, j));
     };
 
     Pair<Acc> means = {};
@@ -153,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
           sums(kBias, k, j) += Acc(grad_output[k][j]);
         });
         place.store(a.grad_residual, Chunk<Residual>::of(gradient));
-        apply_dropout(problem, seed, place, gradient);
+        apply_dropout(problem, seed, place, scale, gradient);
         place.store(a.grad_input, Chunk<Input>::of(gradient));
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) sums(kInputBias, k, j) += gradient[j];

@@ -1,4 +1,4 @@
-// z = residual + dropout(input + input_bias); output = layer_norm(z).
+// z = residual + row_scale * dropout(input + input_bias); output = layer_norm(z).
 #include "layer_norm/row.cuh"
 
 using Bias = BIAS_T;
@@ -12,7 +12,7 @@ struct Arguments {
   const Weight* weight;
   const Bias* bias;
   const InputBias* input_bias;
-  Input* output;
+  Output* output;
   Z* z;
   bool* mask;
   Acc* stats;  // [mean, rstd][row]
@@ -30,6 +30,7 @@ DEVICE void compute_z(const Arguments& a, int64 row, int segment, bool write, Ch
     residual[k] = place.load<HAS_RESIDUAL>(a.residual);
   }
   const uint64 seed = kDropout ? *a.problem.seed : 0;
+  const Acc scale = scale_of(a.problem, row);
   __syncwarp();  // Keeps the loads together: the assembler would delay each until its use.
 #pragma unroll
   for (int k = 0; k < kChunks; ++k) {
@@ -38,7 +39,7 @@ DEVICE void compute_z(const Arguments& a, int64 row, int segment, bool write, Ch
     Acc values[kLanes];
 #pragma unroll
     for (int j = 0; j < kLanes; ++j) values[j] = HAS_INPUT_BIAS ? Acc(input[k][j]) + input_bias[j] : input[k][j];
-    const unsigned kept = apply_dropout(a.problem, seed, place, values);
+    const unsigned kept = apply_dropout(a.problem, seed, place, scale, values);
 #pragma unroll
     for (int j = 0; j < kLanes && HAS_RESIDUAL; ++j) values[j] += residual[k][j];
     z[k] = Chunk<Z>::of(values);
@@ -105,8 +106,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 #pragma unroll
     for (int j = 0; j < kLanes; ++j) {
       const Acc normalised = fma(Acc(chunk[j]) - centre, rstd, -remainder * rstd);
-      output[j] = normalised * (HAS_WEIGHT ? Acc(weight[j]) : 1) + Acc(bias[j]);
+      output[j] = normalised * gain(weight, j) + Acc(bias[j]);
     }
-    place.store(a.output, Chunk<Input>::of(output));
+    place.store(a.output, Chunk<Output>::of(output));
   });
 }

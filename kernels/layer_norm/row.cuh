@@ -7,6 +7,7 @@
 #include "common/reduce.cuh"
 
 using Input = INPUT_T;
+using Output = OUTPUT_T;
 using Residual = RESIDUAL_T;
 using Z = Z_T;
 using Weight = WEIGHT_T;
@@ -30,6 +31,8 @@ struct Problem {
   double scale;         // Of the elements that are kept.
   double share;         // 1 / width.
   const uint64* seed;
+  const ROW_SCALE_T* row_scale;
+  int64 rows_per_scale;
 };
 
 template <class T>
@@ -80,15 +83,26 @@ DEVICE int count_segments(const Problem& problem) {
   return kLooped ? (problem.width - 1) / kSegment + 1 : 1;
 }
 
+// What a normalised value is multiplied by.
+DEVICE Acc gain(const Chunk<Weight>& weight, int lane) {
+  return !HAS_WEIGHT ? 1 : ZERO_CENTERED ? 1 + Acc(weight[lane]) : Acc(weight[lane]);
+}
+
+// What the elements that dropout keeps are multiplied by.
+DEVICE Acc scale_of(const Problem& problem, int64 row) {
+  if (!HAS_ROW_SCALE || row >= problem.rows) return problem.scale;
+  return Acc(problem.scale) * Acc(problem.row_scale[row / problem.rows_per_scale]);
+}
+
 // Multiplies by the dropout's factor: 0 or the scale. Returns the lanes that it kept.
-DEVICE unsigned apply_dropout(const Problem& problem, uint64 seed, const Place& place,
+DEVICE unsigned apply_dropout(const Problem& problem, uint64 seed, const Place& place, Acc scale,
                               Acc (&values)[kLanes]) {
   const Draws<kLanes> draws(seed, place.row, problem.width, place.column);
   unsigned kept = 0;
 #pragma unroll
   for (int j = 0; j < kLanes; ++j) {
     const bool keep = !kDropout || draws.exceeds(j, problem.drop_limit);
-    values[j] = keep ? values[j] * Acc(problem.scale) : 0;
+    values[j] = keep ? values[j] * scale : 0;
     kept |= keep << j;
   }
   return kept;

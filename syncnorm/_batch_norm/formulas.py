@@ -26,7 +26,9 @@ def forward(inputs: Inputs, options: Options) -> Tensor:
         output = normalise_valid(inputs, valid, share or 0.0, options.eps)
     else:
         x = keep_valid(valid, input)
-        output = F.batch_norm(x, mean, var, weight, bias, options.training, share or 0.0, options.eps)
+        output = F.batch_norm(
+            x, mean, var, weight, bias, options.training, share or 0.0, options.eps
+        )
     if residual is not None:
         output = output + residual
     return activate(keep_valid(valid, output), options.activation, options.negative_slope)

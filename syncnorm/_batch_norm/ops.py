@@ -231,7 +231,9 @@ class _OpSteps:
         layer: int,
     ) -> LocalGradients:
         gives_g = self.spec.gives_g
-        results = backward_stats(grad_output, *saved, statistics, self.options, gives_g, encode(needs))
+        results = backward_stats(
+            grad_output, *saved, statistics, self.options, gives_g, encode(needs)
+        )
         return LocalGradients(*spread(results, (True, needs.weight, needs.bias, gives_g)))
 
     def backward_data(

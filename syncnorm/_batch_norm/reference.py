@@ -147,7 +147,9 @@ class ReferenceSteps:
         centre = 0.0 if rough is None else rough[: len(total)] / rough[-1].clamp(min=1)
         for valid, x in self._pieces(inputs.mask, inputs.input):
             count = _count(x, valid)
-            shift = keep_valid(valid, x).sum(_OTHER_DIMS, dtype=accumulator(x.dtype)) / max(count, 1)
+            shift = keep_valid(valid, x).sum(_OTHER_DIMS, dtype=accumulator(x.dtype)) / max(
+                count, 1
+            )
             deviation = keep_valid(valid, x - shift.view(-1, 1))
             around, offset = deviation.sum(_OTHER_DIMS).double(), shift.double() - centre
             total += around + count * shift.double()
@@ -203,7 +205,9 @@ class ReferenceSteps:
         sums, total, products = _new_sums(values, None)
         whole_g, of_sum = self._empty() if self.spec.gives_g else None, []
         if whole_g is not None:
-            extra = saved.residual if saved.open_bits is None else ~_unpack(saved.open_bits, whole_g)
+            extra = (
+                saved.residual if saved.open_bits is None else ~_unpack(saved.open_bits, whole_g)
+            )
             of_sum = [whole_g] if extra is None else [whole_g, extra]
         for valid, x, dy, *rest in self._pieces(saved.mask, values, grad_output, *of_sum):
             deviation = keep_valid(valid, channels.deviation(x))

@@ -26,12 +26,13 @@ class LayerNormFunction(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         input_bias: Tensor | None,
+        row_scale: Tensor | None,
         plan: Plan,
     ) -> tuple[Tensor | None, ...]:
         seed = plan.steps.draw_seed() if plan.drops else None
-        inputs = record(Inputs, (input, residual, weight, bias, input_bias))
+        inputs = record(Inputs, (input, residual, weight, bias, input_bias, row_scale))
         output, z, mask, stats = plan.steps.forward(inputs, seed)
-        ctx.save_for_backward(input if z is None else z, weight, stats)
+        ctx.save_for_backward(input if z is None else z, weight, stats, row_scale)
         ctx.call = plan, seed  # No hook sees the seed, since one that rounds would change the mask.
         ctx.set_materialize_grads(False)
         if plan.returns_stats:
@@ -43,10 +44,10 @@ class LayerNormFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Any, grad_z: Any, *_: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         plan, seed = ctx.call
         saved = record(Saved, ctx.saved_tensors)
-        needs, is_shared = plan.needs(ctx.needs_input_grad[:5])
+        needs, is_shared = plan.needs(ctx.needs_input_grad[:6])
         if grad_output is None:  # Only z was used.
             spec = plan.spec
-            grad_output = torch.zeros(spec.shape, dtype=spec.types.input, device=spec.device)
+            grad_output = torch.zeros(spec.shape, dtype=spec.out_dtype, device=spec.device)
             needs = needs._replace(weight=None, bias=None)
 
         incoming, needs_formulas = record(Incoming, (grad_output, grad_z)), torch.is_grad_enabled()
@@ -67,7 +68,7 @@ class LayerNormFunction(torch.autograd.Function):
             results = plan.steps.backward(incoming, saved, seed, needs)
         if is_shared:
             results[1] = results[0]
-        return *results, None
+        return *results, None, None
 
 
 def _differentiable_backward(
@@ -77,4 +78,4 @@ def _differentiable_backward(
     options = spec.options
     normalised, _, rstd = formulas.normalise(formulas.widen(saved.z), options.eps, options.rms)
     dense = Incoming(*(None if each is None else strided(each) for each in incoming))  # type: ignore[arg-type]
-    return formulas.gradients(dense, normalised, rstd, saved.weight, mask, options, needs)
+    return formulas.gradients(dense, normalised, rstd, saved, mask, options, needs)

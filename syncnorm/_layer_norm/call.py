@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 SEEDS = 2**62
+LEAST_P = 2**-17  # Up to here, p rounds to no draw of the 65536.
 
 
 class Options(NamedTuple):
@@ -18,6 +19,8 @@ class Options(NamedTuple):
     rms: bool
     return_mask: bool
     return_stats: bool
+    zero_centered_weight: bool = False
+    out_dtype: torch.dtype | None = None
 
     @property
     def drops(self) -> bool:
@@ -36,7 +39,7 @@ class Options(NamedTuple):
 def drops_and_scale(options: Options) -> tuple[bool, float]:
     """Whether anything is dropped, and the scale of the elements that are kept. Dynamo in torch
     2.8 can trace this, but not the properties."""
-    drops = options.training and options.p > 2**-17  # A smaller p rounds to no draw of the 65536.
+    drops = options.training and options.p > LEAST_P
     if options.mode == "upscale_in_train":
         return drops, 1 / (1 - options.p) if drops and options.p < 1 else 1.0
     return drops, 1.0 if options.training else 1.0 - options.p
@@ -48,6 +51,7 @@ class Inputs(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
     input_bias: Tensor | None = None
+    row_scale: Tensor | None = None
 
 
 class Types(NamedTuple):
@@ -58,10 +62,26 @@ class Types(NamedTuple):
     weight: torch.dtype | None
     bias: torch.dtype | None
     input_bias: torch.dtype | None
+    row_scale: torch.dtype | None
+
+    @property
+    def parameters(self) -> tuple[torch.dtype | None, ...]:
+        return self.weight, self.bias, self.input_bias
 
     @classmethod
     def of(cls, tensors: Any) -> "Types":
         return cls._make(None if tensor is None else tensor.dtype for tensor in tensors)
+
+
+def shape_of(row_scale: Tensor | None) -> tuple[int, ...]:
+    return () if row_scale is None else tuple(row_scale.shape)
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * max(size, 1))
+    return tuple(reversed(strides))
 
 
 class Spec(NamedTuple):
@@ -72,18 +92,24 @@ class Spec(NamedTuple):
     types: Types
     options: Options
     for_backward: bool
+    scale_shape: tuple[int, ...]  # The input's first dimensions, and then ones.
 
     @classmethod
     def of(cls, inputs: Inputs, options: Options, for_backward: bool) -> "Spec":
-        x = inputs.input
-        return cls(tuple(x.shape), x.device, Types.of(inputs), options, for_backward)
+        x, scale_shape = inputs.input, shape_of(inputs.row_scale)
+        return cls(tuple(x.shape), x.device, Types.of(inputs), options, for_backward, scale_shape)
 
     @property
     def strides(self) -> tuple[int, ...]:
-        strides = [1]
-        for size in self.shape[:0:-1]:
-            strides.append(strides[-1] * max(size, 1))
-        return tuple(reversed(strides))
+        return contiguous_strides(self.shape)
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return self.options.out_dtype or self.types.input
+
+    @property
+    def scales_input(self) -> bool:
+        return self.options.drops or self.options.scale != 1 or self.types.row_scale is not None
 
     @property
     def z_dtype(self) -> torch.dtype:
@@ -98,7 +124,7 @@ class Spec(NamedTuple):
         """If not, z is the input itself, or backward will not run."""
         types, options = self.types, self.options
         is_added_to = types.residual is not None or types.input_bias is not None
-        differs = is_added_to or options.drops or options.scale != 1 or self.z_dtype != types.input
+        differs = is_added_to or self.scales_input or self.z_dtype != types.input
         return bool(options.prenorm or (self.for_backward and differs))
 
     @property
@@ -119,6 +145,7 @@ class Saved(NamedTuple):
     z: Tensor
     weight: Tensor | None
     stats: Tensor
+    row_scale: Tensor | None
 
 
 class Incoming(NamedTuple):
@@ -140,4 +167,4 @@ class Steps(Protocol):
     def backward(
         self, incoming: Incoming, saved: Saved, seed: Tensor | None, needs: Types, /
     ) -> list[Tensor | None]:
-        """Returns the gradients of the five inputs, in the types that `needs` gives."""
+        """Returns the gradients of the inputs but `row_scale`, in the types that `needs` gives."""

@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .call import Incoming, Inputs, Options, Types, drops_and_scale
+from .call import Incoming, Inputs, Options, Saved, Types, drops_and_scale
 
 
-def dropout(values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+def dropout(values: Tensor, mask: Tensor | None, scale: float, row_scale: Tensor | None) -> Tensor:
     values = values if scale == 1 else values * scale
+    values = values if row_scale is None else values * row_scale.detach()
     return values if mask is None else torch.where(mask, values, 0)
 
 
@@ -29,15 +30,21 @@ def widen(z: Tensor) -> Tensor:
     return z.to(torch.promote_types(z.dtype, torch.float32))
 
 
+def gain(weight: Tensor, options: Options) -> Tensor:
+    """What a normalised value is multiplied by. In 16 bits, the 1 would cost it digits."""
+    return 1 + widen(weight) if options.zero_centered_weight else weight
+
+
 def forward(inputs: Inputs, options: Options) -> list[Tensor]:
     """The results that the options ask for. The mask is drawn by torch."""
-    input, residual, weight, bias, input_bias = inputs
+    input, residual, weight, bias, input_bias, row_scale = inputs
     drops, scale = drops_and_scale(options)
     mask = torch.rand_like(input, dtype=torch.float32) >= options.p if drops else None
-    z = dropout(input if input_bias is None else input + input_bias, mask, scale)
+    z = dropout(input if input_bias is None else input + input_bias, mask, scale, row_scale)
     z = z if residual is None else (z + residual).to(residual.dtype)
     z = z.float() if options.residual_in_fp32 else z.to(input.dtype) if residual is None else z
-    results = [_layer_norm(widen(z), weight, bias, options).to(input.dtype)]
+    weight = None if weight is None else gain(weight, options)
+    results = [_layer_norm(widen(z), weight, bias, options).to(options.out_dtype or input.dtype)]
     if options.prenorm:
         results.append(z)
     if options.return_mask:
@@ -52,6 +59,8 @@ def _layer_norm(z: Tensor, weight: Tensor | None, bias: Tensor | None, options: 
     if not options.rms and weight is not None:  # As one op, which runtimes have kernels for.
         shift = None if bias is None else bias.to(z.dtype)
         return F.layer_norm(z, weight.shape, weight.to(z.dtype), shift, options.eps)
+    if not options.rms and isinstance(z, Tensor) and z.is_nested:
+        return F.layer_norm(z, (z.size(-1),), None, bias, options.eps)
     output = normalise(z, options.eps, options.rms)[0]
     output = output if weight is None else output * weight
     return output if bias is None else output + bias
@@ -61,19 +70,19 @@ def gradients(
     incoming: Incoming,
     normalised: Tensor,
     rstd: Tensor,
-    weight: Tensor | None,
+    saved: Saved,
     mask: Tensor | None,
     options: Options,
     needs: Types,
 ) -> list[Tensor | None]:
     """The input, residual, weight, bias and input-bias gradients, for those that have a type."""
     grad_output, grad_z = incoming.grad_output.to(normalised.dtype), incoming.grad_z
-    g = grad_output if weight is None else grad_output * weight
+    g = grad_output if saved.weight is None else grad_output * gain(saved.weight, options)
     centred = g if options.rms else g - g.mean(-1, keepdim=True)
     at_z = (centred - normalised * (g * normalised).mean(-1, keepdim=True)) * rstd
     if grad_z is not None:
         at_z = at_z + grad_z
-    at_input = dropout(at_z, mask, options.scale)
+    at_input = dropout(at_z, mask, options.scale, saved.row_scale)
 
     def column_sums(values: Tensor) -> Tensor:
         return values.reshape(-1, values.shape[-1]).sum(0)
@@ -85,4 +94,4 @@ def gradients(
         lambda: column_sums(grad_output),
         lambda: column_sums(at_input),
     )
-    return [None if t is None else f().to(t) for f, t in zip(formulas, needs, strict=True)]
+    return [None if t is None else f().to(t) for f, t in zip(formulas, needs, strict=False)]

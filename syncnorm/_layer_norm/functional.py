@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import allow_in_graph, is_dynamo_compiling
 
 from .._backend import on_device_of, warn_of_formulas
-from .._checks import check_distribution
+from .._checks import accumulator, check_distribution
 from .._plan_cache import PlanCache
 from .._torch.private import direct_apply
 from .._torch.tensors import call_through, may_have_tangents, overriding
@@ -15,7 +15,7 @@ from .._torch.tracing import Route, is_really_exporting, route
 from . import formulas
 from .autograd import LayerNormFunction
 from .call import Inputs, Options, Spec
-from .checks import check_arguments, check_settings
+from .checks import check_arguments, check_row_scale, check_settings
 from .ops import TracedPlan
 from .plan import EagerPlan, prepare
 
@@ -39,6 +39,9 @@ def dropout_residual_layer_norm(
     rms: bool = False,
     return_mask: bool = False,
     return_stats: bool = False,
+    zero_centered_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+    row_scale: Tensor | None = None,
 ) -> Any:
     """`layer_norm(z)` over the last dimension, for `z = residual + dropout(input + input_bias)`.
 
@@ -46,8 +49,11 @@ def dropout_residual_layer_norm(
     (`return_mask`), and the mean and rstd of each row (`return_stats`). See
     `FusedDropoutResidualLayerNorm` for the other arguments.
     """
-    inputs = input, residual, weight, bias, input_bias
-    options = p, eps, training, mode, prenorm, residual_in_fp32, rms, return_mask, return_stats
+    inputs = input, residual, weight, bias, input_bias, row_scale
+    options = (
+        p, eps, training, mode, prenorm, residual_in_fp32, rms, return_mask, return_stats,
+        zero_centered_weight, out_dtype,
+    )  # fmt: skip
     results = layer_norm(inputs, options)
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -72,11 +78,15 @@ def layer_norm_node(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> list[T
 
 def _new_call(inputs: Inputs, options: Options) -> list[Tensor]:
     way = route(inputs)
+    if way is not Route.TORCH_OPS and getattr(inputs.input, "is_nested", False):
+        way = Route.FORMULAS
     if way in (Route.TORCH_OPS, Route.FORMULAS):
         return _with_torch_ops(inputs, options, way)
     if subclassed := overriding(inputs):
         return call_through(subclassed, lambda *t: layer_norm(t, options), inputs)
     check_arguments(inputs, options)
+    if inputs.row_scale is not None:
+        inputs = inputs._replace(row_scale=_by_leading_rows(inputs.row_scale, inputs.input))
     spec = Spec.of(inputs, options, _is_for_backward(inputs))
     if way is Route.CUSTOM_OPS:
         return _asked_for(LayerNormFunction.apply(*inputs, TracedPlan(spec)), options)
@@ -85,6 +95,18 @@ def _new_call(inputs: Inputs, options: Options) -> list[Tensor]:
         admitted = Inputs(*plan.gate.admit(inputs))
         _plans.add(admitted, (options, spec.for_backward), plan, plan.gate)
         return _asked_for(_apply(*admitted, plan), options)
+
+
+def _by_leading_rows(row_scale: Tensor, input: Tensor) -> Tensor:
+    """With the input's first dimensions and then ones, so that a division finds a row's scale."""
+    if row_scale.requires_grad:
+        row_scale = row_scale.detach()
+    if row_scale.dtype not in (input.dtype, torch.float32):
+        row_scale = row_scale.to(accumulator(input.dtype))
+    sizes = [1] * (input.dim() - row_scale.dim()) + [*row_scale.shape]
+    leading = max((dim + 1 for dim, size in enumerate(sizes) if size != 1), default=0)
+    shape = *input.shape[:leading], *sizes[leading:]
+    return row_scale if row_scale.shape == shape else row_scale.expand(shape)
 
 
 def _is_for_backward(inputs: tuple[Any, ...]) -> bool:
@@ -104,7 +126,9 @@ def _asked_for(results: tuple[Any, ...], options: Options) -> list[Tensor]:
 
 
 def _with_torch_ops(inputs: Inputs, options: Options, way: Route) -> list[Tensor]:
-    check_settings(options.p, options.eps, options.mode)
+    check_settings(options.p, options.eps, options.mode, options.out_dtype)
+    if isinstance(inputs.input, Tensor) and not inputs.input.is_nested:
+        check_row_scale(inputs.row_scale, inputs.input)
     if way is Route.FORMULAS:
         check_distribution(inputs)
         warn_of_formulas(inputs.input)

@@ -1,5 +1,6 @@
 """The fused layer-norm layer."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -10,14 +11,16 @@ from torch.fx import Proxy
 from .._torch.leaves import is_traced_inside_a_model, record_call
 from .._torch.modules import tables
 from .._torch.tracing import needs_torch_ops
+from .call import LEAST_P
 from .checks import check_settings
 from .functional import layer_norm
 
 
-class FusedDropoutResidualLayerNorm(nn.Module):
+class FusedDropoutResidualLayerNorm(nn.LayerNorm):
     """`layer_norm(z)` for `z = residual + dropout(input + input_bias)`, in one kernel.
 
-    The arguments are those of `nn.LayerNorm`, and:
+    It is an `nn.LayerNorm` to tools that look for one, as to exempt it from weight decay. It has
+    that layer's arguments too, but `p` comes second: give `eps` by name.
 
     Args:
         p: The probability of dropping an element.
@@ -27,13 +30,16 @@ class FusedDropoutResidualLayerNorm(nn.Module):
         prenorm: Returns (output, z), so that z can go on as the residual stream.
         residual_in_fp32: Makes z float32. Otherwise it has the residual's type.
         rms: RMSNorm: takes no mean off.
+        zero_centered_weight: Scales by 1 + weight, and starts the weight at 0.
+        out_dtype: The output's type. None is the input's.
     """
 
     __module__ = "syncnorm"  # Pickles name the public path.
 
-    weight: nn.Parameter | None
-    bias: nn.Parameter | None
     input_bias: nn.Parameter | None
+    # Defaults for layers from a pickle that lacks them.
+    zero_centered_weight = False
+    out_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -48,11 +54,19 @@ class FusedDropoutResidualLayerNorm(nn.Module):
         prenorm: bool = False,
         residual_in_fp32: bool = False,
         rms: bool = False,
+        zero_centered_weight: bool = False,
+        out_dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        check_settings(p, eps, mode)
+        nn.Module.__init__(self)
+        check_settings(p, eps, mode, out_dtype)
+        if 0 < p <= LEAST_P:
+            warnings.warn(
+                f"p={p} rounds to no dropout at all. If that is meant for eps, give it by name: "
+                "unlike nn.LayerNorm, this layer takes p second",
+                stacklevel=2,
+            )
         is_shape = isinstance(normalized_shape, Sequence)
         shape: tuple[Any, ...] = tuple(normalized_shape) if is_shape else (normalized_shape,)  # type: ignore[arg-type]
         if not shape or not all(hasattr(size, "__index__") and size > 0 for size in shape):
@@ -67,6 +81,8 @@ class FusedDropoutResidualLayerNorm(nn.Module):
         self.prenorm = prenorm
         self.residual_in_fp32 = residual_in_fp32
         self.rms = rms
+        self.zero_centered_weight = zero_centered_weight
+        self.out_dtype = out_dtype
         present = elementwise_affine, elementwise_affine and bias, input_bias
         for name, exists in zip(("weight", "bias", "input_bias"), present, strict=True):
             values = torch.empty(shape, device=device, dtype=dtype)
@@ -74,15 +90,21 @@ class FusedDropoutResidualLayerNorm(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for parameter, value in ((self.weight, 1.0), (self.bias, 0.0), (self.input_bias, 0.0)):
+        start = 0.0 if self.zero_centered_weight else 1.0
+        for parameter, value in ((self.weight, start), (self.bias, 0.0), (self.input_bias, 0.0)):
             if parameter is not None:
                 nn.init.constant_(parameter, value)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, *, row_scale: Tensor | None = None
+    ) -> Any:
+        """`row_scale` multiplies the dropout's result, as drop-path does. It broadcasts over the
+        rows, as (N, 1, 1) does for (N, T, C), and gets no gradient."""
         if isinstance(input, Proxy) and is_traced_inside_a_model(self, input):
-            return record_call(
-                self, FusedDropoutResidualLayerNorm.forward, _run, input, residual=residual
+            extras = {"residual": residual} | (
+                {} if row_scale is None else {"row_scale": row_scale}
             )
+            return record_call(self, FusedDropoutResidualLayerNorm.forward, _run, input, **extras)
         parameters, _ = tables(self)
         weight: Tensor | None = parameters["weight"] if "weight" in parameters else self.weight
         bias: Tensor | None = parameters["bias"] if "bias" in parameters else self.bias
@@ -92,13 +114,16 @@ class FusedDropoutResidualLayerNorm(nn.Module):
         # The fields of `Options` and `Inputs`.
         options = (
             self.p, self.eps, self.training, self.mode, self.prenorm, self.residual_in_fp32,
-            self.rms, False, False,
+            self.rms, False, False, self.zero_centered_weight, self.out_dtype,
         )  # fmt: skip
-        inputs, shape = (input, residual, weight, bias, shift), self.normalized_shape
+        inputs, shape = (input, residual, weight, bias, shift, row_scale), self.normalized_shape
         if weight is None or len(shape) > 1:  # Otherwise the weight's own check is enough.
             self._check_shapes(input, residual)
         if len(shape) > 1:
-            flat = tuple(None if t is None else torch.flatten(t, -len(shape)) for t in inputs)
+            flat = (
+                *(t if t is None else torch.flatten(t, -len(shape)) for t in inputs[:5]),
+                _flat_scale(row_scale, len(shape)),
+            )
             results = [each.unflatten(-1, shape) for each in layer_norm(flat, options)]
         else:
             try:
@@ -110,7 +135,7 @@ class FusedDropoutResidualLayerNorm(nn.Module):
 
     def _check_shapes(self, input: Tensor, residual: Tensor | None) -> None:
         shape = self.normalized_shape
-        if not isinstance(input, Tensor) or needs_torch_ops(input):
+        if not isinstance(input, Tensor) or needs_torch_ops(input) or input.is_nested:
             return
         if input.shape[-len(shape) :] != shape:
             raise ValueError(
@@ -130,7 +155,8 @@ class FusedDropoutResidualLayerNorm(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        flags = [f", {n}=True" for n in ("prenorm", "residual_in_fp32", "rms") if getattr(self, n)]
+        names = "prenorm", "residual_in_fp32", "rms", "zero_centered_weight", "out_dtype"
+        flags = [f", {name}={getattr(self, name)}" for name in names if getattr(self, name)]
         return (
             f"{self.normalized_shape}, p={self.p}, eps={self.eps}, mode={self.mode!r}, "
             f"elementwise_affine={self.elementwise_affine}, "
@@ -138,5 +164,12 @@ class FusedDropoutResidualLayerNorm(nn.Module):
         )
 
 
-def _run(layer: FusedDropoutResidualLayerNorm, input: Tensor, residual: Tensor | None) -> Any:
-    return FusedDropoutResidualLayerNorm.forward(layer, input, residual)
+def _flat_scale(row_scale: Any, dims: int) -> Any:
+    """With one dimension for the `dims` that are normalised together."""
+    if isinstance(row_scale, Tensor) and row_scale.dim() < dims:
+        return row_scale.flatten()
+    return row_scale.flatten(-dims) if isinstance(row_scale, (Tensor, Proxy)) else row_scale
+
+
+def _run(layer: FusedDropoutResidualLayerNorm, input: Tensor, **extras: Any) -> Any:
+    return FusedDropoutResidualLayerNorm.forward(layer, input, **extras)

@@ -1,7 +1,5 @@
 """The layer norm's steps as custom ops, for torch.compile and dispatch modes."""
 
-import ast
-import functools
 from math import prod
 from typing import Any
 
@@ -12,19 +10,10 @@ from .._backend import on_device_of
 from .._checks import accumulator
 from .._gate import strided
 from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
-from .call import SEEDS, Incoming, Inputs, Options, Results, Saved, Spec, Types
+from .call import SEEDS, Incoming, Inputs, Options, Results, Saved, Spec, Types, shape_of
 from .plan import Plan, prepare
 
-_options = decoder(Options)
-
-
-def _encode_types(types: Types) -> str:
-    return repr([dtype and str(dtype).removeprefix("torch.") for dtype in types])
-
-
-@functools.cache
-def _types(text: str) -> Types:
-    return Types(*(name and getattr(torch, name) for name in ast.literal_eval(text)))
+_options, _types = decoder(Options), decoder(Types)
 
 
 def _run_forward(*arguments: Any) -> list[Tensor]:
@@ -40,7 +29,7 @@ def _run_forward(*arguments: Any) -> list[Tensor]:
 def _fake_forward(*arguments: Any) -> list[Tensor]:
     *tensors, _, options, for_backward = arguments
     input, spec = tensors[0], Spec.of(Inputs(*tensors), _options(options), for_backward)
-    results = [input.new_empty(spec.shape)]
+    results = [input.new_empty(spec.shape, dtype=spec.out_dtype)]
     if spec.makes_z:
         results.append(input.new_empty(spec.shape, dtype=spec.z_dtype))
     if spec.options.return_mask:
@@ -60,18 +49,18 @@ _forward = define(
 
 
 def _run_backward(*arguments: Any) -> list[Tensor]:
-    incoming, saved = Incoming(*arguments[:2]), Saved(*arguments[2:5])
-    seed, options, types, needs = arguments[5:]
-    like = incoming.grad_output
+    incoming, saved = Incoming(*arguments[:2]), Saved(*arguments[2:-4])
+    seed, options, types, needs = arguments[-4:]
+    like, call = incoming.grad_output, (_types(types), _options(options))
     with on_device_of(like):
-        plan = prepare(Spec(tuple(like.shape), like.device, _types(types), _options(options), True))
+        plan = prepare(Spec(tuple(like.shape), like.device, *call, True, shape_of(saved.row_scale)))
         incoming, saved = plan.admit_backward(incoming, saved)
         return present(plan.steps.backward(incoming, saved, seed, _types(needs)))
 
 
 def _fake_backward(grad_output: Tensor, *arguments: Any) -> list[Tensor]:
     shapes = [grad_output.shape] * 2 + [grad_output.shape[-1:]] * 3
-    wanted = zip(shapes, _types(arguments[-1]), strict=True)
+    wanted = zip(shapes, _types(arguments[-1]), strict=False)
     return [grad_output.new_empty(shape, dtype=t) for shape, t in wanted if t is not None]
 
 
@@ -101,9 +90,9 @@ class _OpSteps:
     def backward(
         self, incoming: Incoming, saved: Saved, seed: Tensor | None, needs: Types
     ) -> list[Tensor | None]:
-        types = _encode_types(self.spec.types), _encode_types(needs)
+        types = encode(self.spec.types), encode(needs)
         results = _backward(*incoming, *saved, seed, self.options, *types)
-        return spread(results, (dtype is not None for dtype in needs))
+        return spread(results, (dtype is not None for dtype in needs[:5]))
 
 
 class TracedPlan(Plan):

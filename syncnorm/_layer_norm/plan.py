@@ -7,7 +7,7 @@ from .._backend import cuda_backend
 from .._checks import accumulator
 from .._gate import Form, Gate, vector
 from .._plan_cache import MOST_PLANS
-from .call import Incoming, Saved, Spec, Steps, Types
+from .call import Incoming, Saved, Spec, Steps, Types, contiguous_strides
 from .reference import ReferenceSteps
 
 
@@ -16,9 +16,7 @@ class Plan:
         self.spec, self.steps, self.drops = spec, steps, spec.options.drops
         self.returns_stats = spec.options.return_stats
         # With nothing between them, the input and the residual have one gradient.
-        types = spec.types
-        self._is_plain_sum = not self.drops and spec.options.scale == 1
-        self._is_plain_sum &= types.input == types.residual
+        self._is_plain_sum = not spec.scales_input and spec.types.input == spec.types.residual
         self._needs: dict[tuple[bool, ...], tuple[Types, bool]] = {}
 
     def needs(self, flags: tuple[bool, ...]) -> tuple[Types, bool]:
@@ -46,6 +44,10 @@ class EagerPlan(Plan):
         types, rows, width = spec.types, prod(spec.shape[:-1]), spec.shape[-1]
         whole = Form(spec.shape, spec.strides, types.input)
         z, weight = whole._replace(dtype=spec.z_dtype), vector(width, types.weight)
+        row_scale = None
+        if types.row_scale is not None:
+            shape = spec.scale_shape
+            row_scale = Form(shape, contiguous_strides(shape), types.row_scale)
         self.gate = Gate(
             spec.device,
             {
@@ -54,17 +56,19 @@ class EagerPlan(Plan):
                 "weight": weight,
                 "bias": vector(width, types.bias),
                 "input_bias": vector(width, types.input_bias),
+                "row_scale": row_scale,
             },
         )
         self.backward_gates = [  # Without and with a gradient for z.
             Gate(
                 spec.device,
                 {
-                    "the output's gradient": whole,
+                    "the output's gradient": whole._replace(dtype=spec.out_dtype),
                     "z's gradient": grad_z,
                     "the saved z": z,
                     "the saved weight": weight,
                     "the saved statistics": Form((2, rows), (rows, 1), accumulator(types.input)),
+                    "the saved row_scale": row_scale,
                 },
             )
             for grad_z in (None, z)

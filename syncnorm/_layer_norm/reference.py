@@ -23,20 +23,21 @@ class ReferenceSteps:
         return draws.random_(65536, generator=generator) >= self.options.drop_threshold
 
     def forward(self, inputs: Inputs, seed: Tensor | None) -> Results:
-        spec, options, (input, residual, weight, bias, input_bias) = self.spec, self.options, inputs
+        spec, options = self.spec, self.options
+        input, residual, weight, bias, input_bias, row_scale = inputs
         wide, mask = accumulator(input.dtype), self._keep_mask(seed)
         z = input.to(wide) if input_bias is None else input.to(wide) + input_bias
-        z = formulas.dropout(z, mask, options.scale)
+        z = formulas.dropout(z, mask, options.scale, row_scale)
         z = (z if residual is None else z + residual).to(spec.z_dtype)
         output, mean, rstd = formulas.normalise(z.to(wide), options.eps, options.rms)
         if weight is not None:
-            output *= weight
+            output *= formulas.gain(weight, options)
         if bias is not None:
             output += bias
         if options.return_mask and mask is None:
             mask = torch.ones_like(input, dtype=torch.bool)
         return Results(
-            output=output.to(input.dtype),
+            output=output.to(spec.out_dtype),
             z=(z.clone() if z is input else z) if spec.makes_z else None,
             mask=mask if options.return_mask else None,
             stats=torch.stack([mean.flatten(), rstd.flatten()]) if spec.makes_stats else None,
@@ -47,6 +48,4 @@ class ReferenceSteps:
     ) -> list[Tensor | None]:
         mean, rstd = saved.stats.view(2, *self.spec.shape[:-1], 1)
         normalised, mask = (saved.z - mean) * rstd, self._keep_mask(seed)
-        return formulas.gradients(
-            incoming, normalised, rstd, saved.weight, mask, self.options, needs
-        )
+        return formulas.gradients(incoming, normalised, rstd, saved, mask, self.options, needs)

@@ -52,9 +52,17 @@ def encode(record: Iterable[Any]) -> str:
 
 
 def _constant(value: Any) -> Any:
-    """A symbolic number is fixed at its value, and numpy's become Python's."""
+    """A symbolic number is fixed at its value, and numpy's become Python's. A dtype becomes a
+    list with its name."""
+    if isinstance(value, torch.dtype):
+        return [str(value).removeprefix("torch.")]
     return value if value is None or type(value) in (bool, int, str) else float(value)
 
 
 def decoder(record: Callable[..., _Record]) -> Callable[[str], _Record]:
-    return functools.lru_cache(1024)(lambda text: record(*ast.literal_eval(text)))
+    @functools.lru_cache(1024)
+    def decode(text: str) -> _Record:
+        values = ast.literal_eval(text)
+        return record(*(getattr(torch, *v) if isinstance(v, list) else v for v in values))
+
+    return decode

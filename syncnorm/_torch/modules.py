@@ -66,3 +66,10 @@ def recast(layer: nn.Module) -> nn.Module:
         if getattr(hook, "with_module", False):  # It holds a weak reference to the old layer.
             hooks[key] = type(hook)(hook.hook, new)
     return new
+
+
+def stand_in(layer: nn.Module, cls: type[nn.Module], parameters: Mapping[str, Any]) -> nn.Module:
+    """A `cls` with the layer's state, and these parameters in the place of its own."""
+    new = object.__new__(cls)
+    vars(new).update(layer.__getstate__(), _parameters={**tables(layer)[0], **parameters})
+    return new

@@ -12,7 +12,15 @@ import syncnorm
 from syncnorm.functional import sync_batch_norm
 
 LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["nchw", "nhwc"])
-SHAPES = [(300, 5), (9, 1001), (6, 64, 100), (4, 16, 1000), (5, 3, 333), (3, 1, 9, 9), (2, 9, 4, 5, 6)]
+SHAPES = [
+    (300, 5),
+    (9, 1001),
+    (6, 64, 100),
+    (4, 16, 1000),
+    (5, 3, 333),
+    (3, 1, 9, 9),
+    (2, 9, 4, 5, 6),
+]
 
 
 @LAYOUTS

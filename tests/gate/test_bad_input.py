@@ -113,6 +113,14 @@ def test_eval_needs_running_statistics():
         ("p", float("nan")),
         ("eps", -1.0),
         ("mode", "upscale"),
+        ("out_dtype", torch.int32),
+        ("out_dtype", torch.float64),
+        ("row_scale", 0.5),
+        ("row_scale", torch.ones(3)),
+        ("row_scale", torch.ones(3, 8)),
+        ("row_scale", torch.ones(1, 3, 1)),
+        ("row_scale", torch.ones(3, 1, dtype=torch.int64)),
+        ("row_scale", torch.ones(3, 1, device="meta")),
     ],
 )
 def test_layer_norm(device, name, value):

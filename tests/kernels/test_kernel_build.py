@@ -68,8 +68,9 @@ def test_batch_norm_compiles_for_both_layouts(kernel, dtype, features):
 )
 def test_layer_norm_compiles(dtype, width):
     z = torch.float32 if width == 7 else dtype
+    options = (torch.float32, True, dtype) if width == 4096 else (dtype, False, None)
     rows = layer_norm_programs.Rows(
-        width, True, dtype, dtype, z, torch.float32, True, width == 4096
+        width, True, dtype, dtype, z, torch.float32, True, width == 4096, *options
     )
     for program in [
         layer_norm_programs.forward_program(rows, dtype, dtype, width == 7)[0],
@@ -101,7 +102,7 @@ def test_kernels_compile_for_each_architecture_that_the_readme_names(arch):
         pytest.skip("this NVRTC does not have it")
     types = torch.bfloat16, *[torch.float32] * 4
     variant = batch_norm_programs.Variant(*types, True, "relu", True, False, True)
-    rows = layer_norm_programs.Rows(768, True, *types[:4], True, False)
+    rows = layer_norm_programs.Rows(768, True, *types[:4], True, False, types[0], True, types[0])
     programs = [
         *(batch_norm_programs.program(kernel, variant) for kernel in batch_norm_programs.RECORDS),
         layer_norm_programs.forward_program(rows, *types[1:3], False)[0],

@@ -111,7 +111,8 @@ def test_batch_norm(launches, activation, training):
 
 def test_layer_norm(launches):
     input, residual, grad_output, grad_z = torch.empty(4, 5, 16)
-    inputs, seed = layer_norm.Inputs(input, residual, *torch.empty(3, 16)), torch.tensor([1])
+    inputs = layer_norm.Inputs(input, residual, *torch.empty(3, 16), torch.empty(1, 1))
+    seed = torch.tensor([1])
     options = layer_norm.Options(
         0.5, 0.125, True, "upscale_in_train", True, False, False, True, True
     )
@@ -124,6 +125,7 @@ def test_layer_norm(launches):
         "scale": 2,
         "share": 1 / 16,
         "seed": seed,
+        "rows_per_scale": 5,
     }
 
     results = steps.forward(inputs, seed)
@@ -136,8 +138,8 @@ def test_layer_norm(launches):
         eps=0.125,
     )
     incoming = layer_norm.Incoming(grad_output, grad_z)
-    saved = layer_norm.Saved(results.z, inputs.weight, results.stats)
-    names = [f"grad_{name}" for name in inputs._fields]
+    saved = layer_norm.Saved(results.z, inputs.weight, results.stats, inputs.row_scale)
+    names = [f"grad_{name}" for name in inputs._fields[:5]]
     gradients = list(zip(names, steps.backward(incoming, saved, seed, spec.types), strict=True))
     tensors = incoming._asdict() | saved._asdict() | dict(gradients[:2])
     partials = assert_launched(launches, "layer_norm_backward", ["partials"], **problem, **tensors)[

@@ -26,7 +26,9 @@ def parameter_type(dtype):
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def expect(layer, parts, grads=None, residuals=None, activation=None, negative_slope=0.01, masks=None):
+def expect(
+    layer, parts, grads=None, residuals=None, activation=None, negative_slope=0.01, masks=None
+):
     """The oracle's results for the layer's next call, and the output gradients that it used."""
     grads = grads or [
         random(*x.shape, dtype=x.dtype, device=x.device, seed=20 + rank, mean=0.25)
@@ -82,7 +84,16 @@ def compare(layer, exact, rank, x, output, residual=None, tolerance=None):
 
 
 def check(
-    layer, parts, rank=0, *, grads=None, residuals=None, masks=None, needs_grad=True, call=None, **how
+    layer,
+    parts,
+    rank=0,
+    *,
+    grads=None,
+    residuals=None,
+    masks=None,
+    needs_grad=True,
+    call=None,
+    **how,
 ):
     """`parts` holds every rank's input. Returns this rank's output."""
     exact, grads = expect(layer, parts, grads, residuals, masks=masks, **how)

@@ -16,7 +16,9 @@ def fuse(original):
 
 
 def main_output(result):
-    return result if torch.is_tensor(result) else result.get("out", result.get("logits"))
+    if torch.is_tensor(result):
+        return result
+    return next(result[name] for name in ("out", "logits", "last_hidden_state") if name in result)
 
 
 def open_places(model, x):

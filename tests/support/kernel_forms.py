@@ -78,6 +78,9 @@ def main():
                 )
                 finish(outputs[:2], leaves)
             finish([dropout_residual_layer_norm(leaves[0])], leaves[:1])
+            how = {"row_scale": tensor((shape[0], 1), dtype, offset), "zero_centered_weight": True}
+            output = dropout_residual_layer_norm(*leaves[:3], out_dtype=torch.float16, **how)
+            finish([output], leaves[:3])
     for shape in BATCH_NORM_SHAPES:  # Float64 takes two rounds.
         x = tensor(shape, torch.float64)
         finish([syncnorm.SyncBatchNorm(shape[1]).cuda()(x, mask=mask_for(shape, 0))], [x])

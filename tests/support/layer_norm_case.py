@@ -38,13 +38,14 @@ def check(
     mask = next_mask(x, **options)
     results = call(**tensors, **options, prenorm=prenorm)
     output, *z = results if prenorm else [results]
-    assert output.dtype == x.dtype
+    assert output.dtype == options.get("out_dtype", x.dtype)
 
     p, training = options.get("p", 0.0), options.get("training", True)
     if options.get("mode") == "downscale_in_infer":
         scale = 1 if training else 1 - p
     else:
         scale = 1 / (1 - p) if training and p < 1 else 1
+    row_scale = options.get("row_scale")
     grads = [
         random(*x.shape, dtype=t.dtype, device=x.device, seed=8 + i)
         for i, t in enumerate([output, *z])
@@ -61,9 +62,12 @@ def check(
 
     def torch_results(cast):
         leaves = {name: None if t is None else cast(t) for name, t in tensors.items()}
-        return results(
-            oracle.layer_norm(*leaves.values(), mask, scale, rms=options.get("rms", False)), leaves
-        )
+        factor = scale if row_scale is None else scale * cast(row_scale).detach()
+        how = {
+            "rms": options.get("rms", False),
+            "zero_centered": options.get("zero_centered_weight", False),
+        }
+        return results(oracle.layer_norm(*leaves.values(), mask, factor, **how), leaves)
 
     ours, exact = results([output, *z], tensors), torch_results(wide)
     eager = torch_results(lambda t: t.detach().to(x.dtype).clone().requires_grad_())

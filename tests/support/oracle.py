@@ -122,11 +122,23 @@ def batch_norm(
     )
 
 
-def layer_norm(x, residual, weight, bias, input_bias, mask=None, scale=1.0, *, rms=False, eps=1e-5):
+def layer_norm(
+    x,
+    residual,
+    weight,
+    bias,
+    input_bias,
+    mask=None,
+    scale=1.0,
+    *,
+    rms=False,
+    eps=1e-5,
+    zero_centered=False,
+):
     """Returns the output and z, in the type of its arguments."""
     z = x if input_bias is None else x + input_bias
     z = z * scale if mask is None else z * mask * scale
     z = z if residual is None else z + residual
     output = (F.rms_norm if rms else F.layer_norm)(z, z.shape[-1:], eps=eps)
-    output = output if weight is None else output * weight
+    output = output if weight is None else output * (weight + zero_centered)
     return output if bias is None else output + bias, z

@@ -19,6 +19,8 @@ class Forward(NamedTuple):
     scale: Annotated[Double, "problem"]
     share: Annotated[Double, "problem"]
     seed: Annotated[Data, "problem"]
+    row_scale: Annotated[Data, "problem"]
+    rows_per_scale: Annotated[Int64, "problem"]
     input: Pointer
     residual: Pointer
     weight: Pointer
@@ -38,6 +40,8 @@ class Backward(NamedTuple):
     scale: Annotated[Double, "problem"]
     share: Annotated[Double, "problem"]
     seed: Annotated[Data, "problem"]
+    row_scale: Annotated[Data, "problem"]
+    rows_per_scale: Annotated[Int64, "problem"]
     grad_output: Pointer
     grad_z: Pointer
     z: Pointer
@@ -77,10 +81,14 @@ class Rows(NamedTuple):
     weight: OptionalType
     dropout: bool
     rms: bool
+    output: torch.dtype
+    zero_centered: bool = False
+    row_scale: OptionalType = None
 
     @property
     def lanes(self) -> int:
-        return 16 // max(t.itemsize for t in (self.input, self.residual or self.z, self.z))
+        moved = self.input, self.residual or self.z, self.z, self.output
+        return 16 // max(dtype.itemsize for dtype in moved)
 
     @property
     def vectors(self) -> int:
@@ -91,6 +99,10 @@ class Rows(NamedTuple):
             "INPUT_T": self.input,
             "RESIDUAL_T": self.residual or self.z,
             "Z_T": self.z,
+            "OUTPUT_T": self.output,
+            "ROW_SCALE_T": self.row_scale or self.input,
+            "HAS_ROW_SCALE": self.row_scale is not None,
+            "ZERO_CENTERED": self.zero_centered,
             "WEIGHT_T": self.weight or self.input,
             "HAS_WEIGHT": self.weight is not None,
             "ACCUMULATOR_T": accumulator(self.input),
@@ -126,7 +138,7 @@ def backward_program(
 ) -> tuple[Program, Tiling]:
     """`parameters` are the types of the weight, bias and input-bias gradients that are needed."""
     needed = [index for index, dtype in enumerate(parameters) if dtype is not None]
-    held = rows.input.itemsize + rows.z.itemsize, len(needed), accumulator(rows.input).itemsize
+    held = rows.output.itemsize + rows.z.itemsize, len(needed), accumulator(rows.input).itemsize
     tiling = backward_tiling(rows.vectors, rows.lanes, *held, sm_shared_bytes)
     macros = rows.macros(tiling) | {
         "HAS_GRAD_Z": has_grad_z,

@@ -62,13 +62,14 @@ class CudaSteps:
         self.rows, self.width = prod(spec.shape[:-1]), spec.shape[-1]
         self.dtype, self.accumulator = spec.types.input, accumulator(spec.types.input)
         self.z_dtype, self.makes_stats = spec.z_dtype if spec.makes_z else None, spec.makes_stats
-        self.returns_mask = self.options.return_mask
+        self.out_dtype, self.returns_mask = spec.out_dtype, self.options.return_mask
         self.problem = {
             "rows": self.rows,
             "width": self.width,
             "drop_limit": (self.options.drop_threshold << 16) - 1 if self.options.drops else 0,
             "scale": self.options.scale,
             "share": 1 / self.width,
+            "rows_per_scale": self.rows // max(prod(spec.scale_shape), 1),
         }
         # By what can still differ between calls, such as whether the pointers are aligned.
         self.forwards: dict[bool, Callable[..., None]] = {}
@@ -84,6 +85,9 @@ class CudaSteps:
             weight=self.spec.types.weight,
             dropout=bool(self.options.drops),
             rms=bool(self.options.rms),
+            output=self.out_dtype,
+            zero_centered=bool(self.options.zero_centered_weight),
+            row_scale=self.spec.types.row_scale,
         )
 
     def _bind_forward(self, aligned: bool) -> Callable[..., None]:
@@ -97,7 +101,7 @@ class CudaSteps:
         return self.forwards.setdefault(aligned, launch)
 
     def _bind_backward(self, aligned: bool, has_grad_z: bool, needs: Types) -> _Backward:
-        rows, parameters, column_sums = self._rows(aligned, needs.residual), needs[2:], None
+        rows, parameters, column_sums = self._rows(aligned, needs.residual), needs.parameters, None
         kernel, block_rows, most = _backward_kernel(self.device, rows, has_grad_z, parameters)
         blocks = min(-(-self.rows // block_rows), most)
         if any(parameters):
@@ -111,18 +115,19 @@ class CudaSteps:
 
     def forward(self, inputs: Inputs, seed: Tensor | None) -> Results:
         (shape, strides), rows, empty = self.whole, self.rows, cuda.empty
-        output = empty(shape, strides, self.dtype)
+        output = empty(shape, strides, self.out_dtype)
         z = None if self.z_dtype is None else empty(shape, strides, self.z_dtype)
         mask = empty(shape, strides, torch.bool) if self.returns_mask else None
         stats = empty((2, rows), (rows, 1), self.accumulator) if self.makes_stats else None
         if rows:
             at = [0 if tensor is None else tensor.data_ptr() for tensor in inputs]
-            input, residual, weight, bias, input_bias = at
+            input, residual, weight, bias, input_bias, _ = at
             aligned = not (input | residual | weight | bias | input_bias) % 16
             launch = self.forwards.get(aligned) or self._bind_forward(aligned)
             launch(
                 launch_stream(self.device),
                 seed=seed,
+                row_scale=inputs.row_scale,
                 input=input,
                 residual=residual,
                 weight=weight,
@@ -139,7 +144,7 @@ class CudaSteps:
         self, incoming: Incoming, saved: Saved, seed: Tensor | None, needs: Types
     ) -> list[Tensor | None]:
         at = [0 if tensor is None else tensor.data_ptr() for tensor in (*incoming, *saved)]
-        grad_output, grad_z, z, weight, stats = at
+        grad_output, grad_z, z, weight, stats, _ = at
         form = not (grad_output | grad_z | z | weight) % 16, incoming.grad_z is not None, needs
         blocks, launch, launch_column_sums = self.backwards.get(form) or self._bind_backward(*form)
 
@@ -153,6 +158,7 @@ class CudaSteps:
             launch(
                 stream,
                 seed=seed,
+                row_scale=saved.row_scale,
                 grad_output=grad_output,
                 grad_z=grad_z,
                 z=z,

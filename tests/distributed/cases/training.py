@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -11,6 +12,7 @@ from batch_norm_case import check, compare, expect, make_layer
 from oracle import assert_close, channels_last, random
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -94,6 +96,40 @@ def case_fsdp2_layer_called_outside_its_root(job):
         with pytest.raises(TypeError, match="weight is a DTensor, but input is not"):
             layer(batches(job, 0, torch.float32)[job.rank])
     assert model[0].num_batches_tracked == 0
+
+
+def case_layer_norms_under_sequence_parallel(job):
+    mesh = init_device_mesh(job.device.type, (job.ranks,))
+    whole = random(3, 2 * job.ranks, 8, dtype=torch.float64, device=job.device)
+    theirs = torch.nn.LayerNorm(8, device=job.device, dtype=torch.float64)
+    exact = theirs(whole)
+    exact.sin().sum().backward()
+    fused = syncnorm.FusedDropoutResidualLayerNorm(8, device=job.device, dtype=torch.float64)
+    for layer in (fused, syncnorm.convert_layer_norm(copy.deepcopy(theirs))):
+        layer.zero_grad()
+        layer = parallelize_module(layer, mesh, SequenceParallel())
+        output = layer(whole.chunk(job.ranks, 1)[job.rank]).full_tensor()
+        output.sin().sum().backward()
+        assert_close(output, exact)
+        assert_close(layer.weight.grad.full_tensor(), theirs.weight.grad)
+
+
+def case_converted_layer_norms_under_both_fsdps(job):
+    def make():
+        return torch.nn.Sequential(
+            conv_net(job.device), torch.nn.LayerNorm(6), torch.nn.RMSNorm(6)
+        ).to(job.device, torch.float64)
+
+    for wrap in (
+        lambda m: fully_shard(m, mesh=init_device_mesh(job.device.type, (job.ranks,))),
+        lambda m: FullyShardedDataParallel(m, device_id=job.device),
+    ):
+        model = wrap(syncnorm.convert_layer_norm(syncnorm.convert_sync_batchnorm(make())))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "syncnorm")
+            losses = train_beside(job, model, make())
+        dist.all_reduce(losses)
+        assert_close(losses[0] / job.ranks, losses[1] / job.ranks, tolerance=1e-10)
 
 
 def case_reverting_after_fully_shard(job):
