@@ -196,15 +196,16 @@ def summarise(label: str, ratios: Sequence[float]) -> None:
         )
 
 
-def in_fresh_process(arguments: Sequence[str], runs: int) -> list[float]:
-    """Runs this script again, alone, on a kernel cache that starts empty. It prints one number."""
+def in_fresh_process(arguments: Sequence[str], runs: int) -> list[list[float]]:
+    """Runs this script again, alone, on a kernel cache that starts empty. It ends with a line of
+    numbers."""
     with tempfile.TemporaryDirectory() as cache:
         variables = {k: v for k, v in os.environ.items() if k != "RANK"} | {
             "SYNCNORM_CACHE_DIR": cache
         }
         command = [sys.executable, sys.argv[0], *arguments]
         outputs = [subprocess.check_output(command, env=variables, text=True) for _ in range(runs)]
-    return [float(output.split()[-1]) for output in outputs]
+    return [[*map(float, output.splitlines()[-1].split())] for output in outputs]
 
 
 def draw(

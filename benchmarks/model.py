@@ -126,9 +126,9 @@ def main() -> None:
     if options.first_step:
         x = images(*batches[0])
         stepper(make("stock"), x)()  # Warms torch itself.
-        extra = first_step_extra(make("syncnorm"), x)
+        extras = [first_step_extra(make(name), x) for name in VARIANTS[2:]]
         dist.destroy_process_group()
-        print(extra)
+        print(*extras)
         return
 
     check({name: make(name) for name in variants})
@@ -153,13 +153,15 @@ def main() -> None:
         # Stock reads its counts on the host, unless it is captured eagerly.
         graphed = {n: nan if n == "stock" else harness.gpu_time([steps[n]]) for n in variants}
         report(f"{size}, compiled graph, ms", graphed)
-    if not options.no_first_step:
-        first = {"capture": first_step_extra(make("syncnorm fused"), x)}
-        if dist.get_rank() == 0:
-            times = harness.in_fresh_process(["--first-step", "--model", options.model], runs=2)
-            first |= dict(zip(("cold kernel cache", "warm kernel cache"), times, strict=True))
-        results["first step, extra s"] = first
-        harness.say("first step, extra: " + ", ".join(f"{n} {t:.2f} s" for n, t in first.items()))
+    if not options.no_first_step and dist.get_rank() == 0:
+        harness.row("", VARIANTS[2:])
+        runs = harness.in_fresh_process(["--first-step", "--model", options.model], runs=2)
+        for cache, times in zip(("empty", "warm"), runs, strict=True):
+            report(
+                f"first step, {cache} cache, extra s",
+                dict(zip(VARIANTS[2:], times, strict=True)),
+                1,
+            )
     if options.chart and dist.get_rank() == 0:
         gpu, ranks = torch.cuda.get_device_name(), dist.get_world_size()
         draw(options.chart, results, f"{options.model} step, {gpu}, {ranks} rank(s)")
@@ -167,7 +169,9 @@ def main() -> None:
 
 
 def draw(path: Path, results: dict[str, dict[str, float]], title: str) -> None:
-    drawn = sorted((label for label in results if label.endswith("ms")), key=lambda k: "graph" in k)
+    drawn = sorted(
+        (label for label in results if label.endswith(", ms")), key=lambda k: "graph" in k
+    )
     series = {name: [results[label][name] for label in drawn] for name in results[drawn[0]]}
     labels = [label.removesuffix(", ms").replace(", ", "\n") for label in drawn]
     harness.draw(path, labels, series, title, "ms")
