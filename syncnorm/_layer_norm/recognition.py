@@ -47,7 +47,14 @@ def settings_of(layer: nn.Module) -> dict[str, Any]:
     """All that a forward may depend on, besides its mode and the values of its parameters."""
     public = {name: value for name, value in vars(layer).items() if not name.startswith("_")}
     absent = {name: None for name, value in tables(layer)[0].items() if value is None}
-    return {name: value for name, value in (public | absent).items() if name != "training"}
+    others = "training", *_parameters_of(layer)
+    return {name: value for name, value in (public | absent).items() if name not in others}
+
+
+def _parameters_of(layer: nn.Module) -> dict[str, Tensor]:
+    """FSDP1 turns them into plain attributes."""
+    plain = {name: value for name, value in vars(layer).items() if torch.is_tensor(value)}
+    return dict(layer.named_parameters(recurse=False)) | plain
 
 
 _known: dict[Any, Norm | None] = {}
@@ -55,9 +62,9 @@ _known: dict[Any, Norm | None] = {}
 
 def recognise(layer: nn.Module, cls: type[nn.Module]) -> Norm | None:
     """What `cls.forward` computes for this layer, if our kernels can do the same."""
-    shapes = {name: tuple(p.shape) for name, p in layer.named_parameters(recurse=False)}
+    shapes = {name: tuple(p.shape) for name, p in _parameters_of(layer).items()}
     settings = settings_of(layer)
-    if [*layer.children(), *layer.buffers()] or any(map(torch.is_tensor, vars(layer).values())):
+    if [*layer.children(), *layer.buffers()]:
         return None
     if len(inspect.signature(cls.forward).parameters) != 2:
         return None

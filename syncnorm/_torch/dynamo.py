@@ -34,6 +34,7 @@ _MODULE_CALL = nn.Module.__call__
 MISSED = object()
 _serials = itertools.count()
 _thread = threading.local()
+_capturing = threading.RLock()  # Older versions of torch keep one set of settings for all threads.
 
 # None unless this thread is inside a function that the user has compiled.
 active_callback = private(
@@ -89,7 +90,7 @@ class Graphs:
         self.run: Callable[..., Any] = lambda *_: MISSED
 
     def capture_and_run(self, backend: Backend, *call: Any) -> Any:
-        has_started = False
+        has_started, capture = False, contextlib.ExitStack()
 
         def compile_graph(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
             compiled = backend(graph)
@@ -97,6 +98,7 @@ class Graphs:
             def run(*tensors: Any) -> Any:
                 nonlocal has_started
                 has_started = True
+                capture.close()  # The graph may wait for another thread.
                 return compiled(*tensors)
 
             return run
@@ -104,7 +106,9 @@ class Graphs:
         try:
             self.run = _from_cache(self._function)
             _thread.is_capturing = True
-            with torch._dynamo.config.patch(_SETTINGS):
+            with capture:
+                capture.enter_context(_capturing)
+                capture.enter_context(torch._dynamo.config.patch(_SETTINGS))
                 result = torch.compile(self._function, backend=compile_graph, fullgraph=True)(*call)
         except Exception as error:
             if has_started:

@@ -71,5 +71,6 @@ def recast(layer: nn.Module) -> nn.Module:
 def stand_in(layer: nn.Module, cls: type[nn.Module], parameters: Mapping[str, Any]) -> nn.Module:
     """A `cls` with the layer's state, and these parameters in the place of its own."""
     new = object.__new__(cls)
-    vars(new).update(layer.__getstate__(), _parameters={**tables(layer)[0], **parameters})
+    state = {name: value for name, value in layer.__getstate__().items() if name not in parameters}
+    vars(new).update(state, _parameters={**tables(layer)[0], **parameters})
     return new

@@ -51,7 +51,8 @@ def test_patched_layer_matches_oracle(device, patched, one_rank_group, training,
 
 def test_subclass_and_converters_keep_working(device, patched):
     layer, x = Doubled(4, device=device), random(3, 4, device=device)
-    assert "SyncBatchNormFunction" in layer(x).grad_fn.next_functions[0][0].name()
+    output = layer(x)
+    assert "SyncBatchNormFunction" in output.grad_fn.next_functions[0][0].name()
     assert vars(layer).keys() == vars(Doubled(4)).keys()
     model = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(4)))
     assert type(model[0]) is nn.SyncBatchNorm

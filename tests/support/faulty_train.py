@@ -17,7 +17,7 @@ import train
 from syncnorm._exchange import debug
 
 FAULTY_STEP = 25
-COLLECTIVES_PER_STEP = 6
+COLLECTIVES_PER_STEP = 9  # In float64, whose three layers each take two forward.
 
 
 def strike(marker, deed):
@@ -35,7 +35,7 @@ def in_mid_step(marker, deed):
     calls = itertools.count()
 
     def watcher(*_):
-        if next(calls) == FAULTY_STEP * COLLECTIVES_PER_STEP + 4:
+        if next(calls) == FAULTY_STEP * COLLECTIVES_PER_STEP + 7:
             strike(marker, deed)
 
     if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:

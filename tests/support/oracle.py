@@ -101,7 +101,12 @@ def batch_norm(
         return rows.reshape(shape).movedim(-1, 1)
 
     rows = [gather(x, rank) for rank, x in enumerate(inputs)]
-    whole = F.batch_norm(torch.cat(rows), mean, var, None, None, training, momentum, eps)
+    whole = torch.cat(rows)
+    # A shift changes nothing, but without it torch's serial sums lose the last two digits.
+    shift = whole.detach().mean(0).nan_to_num(0, 0, 0) * training
+    mean -= shift
+    whole = F.batch_norm(whole - shift, mean, var, None, None, training, momentum, eps)
+    mean = mean + shift
     outputs, before = [], []
     for rank, piece in enumerate(whole.split([len(row) for row in rows])):
         value = piece * weights[rank] + biases[rank]
