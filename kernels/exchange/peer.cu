@@ -122,7 +122,6 @@ DEVICE bool receive(const Arguments& a, Inbox* inbox, int index, unsigned epoch,
 
 extern "C" __global__ void __launch_bounds__(kThreads) syncnorm_peer(const __grid_constant__ Arguments a) {
   __shared__ unsigned shared_epoch;
-  __shared__ bool is_last;
   Inbox* const inbox = a.inboxes[a.rank];
   const bool is_header = threadIdx.x == kBlockValues;
   const int index = is_header ? kCapacity : blockIdx.x * kBlockValues + threadIdx.x;
@@ -161,14 +160,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) syncnorm_peer(const __gri
   }
   if (has_failed) return;
 
-  if (is_header) is_last = gridDim.x == 1 || atomicInc(&inbox->finished, gridDim.x - 1) == gridDim.x - 1;
+  const bool is_last = is_header && (gridDim.x == 1 || atomicInc(&inbox->finished, gridDim.x - 1) == gridDim.x - 1);
   if (epoch >= kLastEpoch - 1) {
     // Before epochs come round again, wipe the lines that narrower exchanges have left standing.
-    __syncthreads();
+    const bool wipes = __syncthreads_or(is_last);
     Line* lines = inbox->lines[epoch & 1][0];
-    for (int i = threadIdx.x; is_last && i < kMostRanks * (kCapacity + 8); i += kThreads) lines[i] = {};
+    for (int i = threadIdx.x; wipes && i < kMostRanks * (kCapacity + 8); i += kThreads) lines[i] = {};
     __threadfence_system();
     __syncthreads();
   }
-  if (is_header && is_last) atomicAdd(&inbox->state, uint64(epoch) - previous - (uint64(gridDim.x * mark) << 32));
+  if (is_last) atomicAdd(&inbox->state, uint64(epoch) - previous - (uint64(gridDim.x * mark) << 32));
 }
