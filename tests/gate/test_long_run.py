@@ -31,7 +31,7 @@ def test_new_shapes_compile_nothing_and_leave_memory_flat(device, one_rank_group
         del x
         return host_memory(), torch.cuda.memory_allocated()
 
-    usage_after([13_000])
+    usage_after([13_000, 13_094])  # The second is large enough to load the workspace.
     if device == "cuda":
         monkeypatch.setattr(
             "syncnorm.cuda.runtime.launch.cubin", lambda p, _: pytest.fail(f"compiled {p}")
