@@ -2,6 +2,7 @@
 // running statistics.
 #include "batch_norm/channel.cuh"
 #include "batch_norm/mask.cuh"
+#include "common/launch.cuh"
 #include "exchange/ticket.cuh"
 
 using RunningMean = RUNNING_MEAN_T;
@@ -66,11 +67,12 @@ struct Loaded {
 
 template <class Walk>
 DEVICE void affine(const Arguments& a) {
-  a.ticket.write(kClosed);
   const Walk walk(a.geometry);
   const Mask<Walk> mask{walk, a.mask};
   const Acc negative_slope = a.layer.negative_slope;
   Affine affines[Walk::kSlots];
+  follow_previous_kernel();
+  a.ticket.write(kClosed);
 
   traverse<kResidual ? 2 : 1, Order::kBackwards>(
       walk, all_aligned(a.input, a.residual, a.output),

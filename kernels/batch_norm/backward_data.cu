@@ -2,6 +2,7 @@
 // grad_input = weight * inv_std * (g - mean(g) - normalised * mean(g * normalised)).
 #include "batch_norm/channel.cuh"
 #include "batch_norm/mask.cuh"
+#include "common/launch.cuh"
 #include "exchange/ticket.cuh"
 
 struct Arguments {
@@ -40,11 +41,12 @@ struct Loaded {
 
 template <class Walk>
 DEVICE void backward_data(const Arguments& a) {
-  a.ticket.write(kClosed);
   const Walk walk(a.geometry);
   const Mask<Walk> mask{walk, a.mask};
   const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
   Coefficients coefficients[Walk::kSlots];
+  follow_previous_kernel();
+  a.ticket.write(kClosed);
 
   traverse<2, Order::kBackwards>(
       walk, all_aligned(a.grad_output, a.saved, a.grad_input),

@@ -3,6 +3,7 @@
 #include "batch_norm/channel.cuh"
 #include "batch_norm/channel_sums.cuh"
 #include "batch_norm/mask.cuh"
+#include "common/launch.cuh"
 #include "exchange/ticket.cuh"
 
 struct Arguments {
@@ -33,12 +34,13 @@ struct Loaded {
 template <class Walk>
 DEVICE void backward_stats(const Arguments& a) {
   __shared__ Normaliser normalisers[kMaxTileChannels];
-  a.ticket.write(kBackward, a.geometry.channels);
   const Walk walk(a.geometry);
   const Mask<Walk> mask{walk, a.mask};
   const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
   Affine affines[Walk::kSlots];
   Pair<Acc> sums[Walk::kSlots] = {};
+  follow_previous_kernel();
+  a.ticket.write(kBackward, a.geometry.channels);
 
   traverse<kReadsResidual ? 3 : 2, Order::kForwards>(
       walk, all_aligned(a.grad_output, a.saved, a.residual, a.grad_residual),
@@ -76,19 +78,21 @@ DEVICE void backward_stats(const Arguments& a) {
       },
       [] {});
 
-  Sums mine[Walk::kSlots];
-#pragma unroll
-  for (int s = 0; s < Walk::kSlots; ++s) mine[s] = {sums[s].first, sums[s].second};
-  BlockSums block = sum_over_block(walk, mine);
-  if (block.place >= 0) {
-    const Normaliser n = normalisers[block.place];
-    block.sums.second = (block.sums.second - n.remainder * block.sums.first) * n.unit;
-  }
-  sum_over_grid(a.geometry, block, a.scratch, a.sums, [&](int c, const Sums& total) {
-    if (c == 0) write_count(a.geometry, a.sums);  // Nothing reads it, but it is all-reduced.
-    if (a.grad_bias) a.grad_bias[c] = Bias(Acc(total.first));
-    if (a.grad_weight) a.grad_weight[c] = Weight(Acc(total.second));
-  });
+  const Tile<Walk> tile(walk);
+  const Table<Pair<Acc>, Walk> table(sums);
+  __syncthreads();
+  const Pair<Acc> block = tile.sum([&](int i) { return table[i]; });
+  sum_over_grid(
+      tile, a.scratch, a.sums,
+      [&](int) {
+        const Normaliser n = normalisers[tile.place()];
+        return Sums{block.first, (block.second - n.remainder * block.first) * n.unit};
+      },
+      [&](int c, const Sums& total) {
+        if (c == 0) write_count(a.geometry, a.sums);  // Nothing reads it, but it is all-reduced.
+        if (a.grad_bias) a.grad_bias[c] = Bias(Acc(total.first));
+        if (a.grad_weight) a.grad_weight[c] = Weight(Acc(total.second));
+      });
 }
 
 KERNEL_FOR_EACH_WALK(backward_stats)

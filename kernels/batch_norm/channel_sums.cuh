@@ -1,4 +1,5 @@
-// From each thread's sums to one pair per channel, in float64 and in a fixed order.
+// From each thread's sums to one pair per channel, in a fixed order. A block adds up in the
+// accumulator's type, as most GPUs are slow in float64, and the grid in float64.
 #pragma once
 #include "common/reduce.cuh"
 #include "batch_norm/walk.cuh"
@@ -20,49 +21,54 @@ struct Groups {
   }
 };
 
-// The block's sum for one channel of its tile; `place` is -1 in threads that hold none.
-struct BlockSums {
-  Sums sums;
-  int place;
+// An entry for each slot of the block's threads, in shared memory. The block must pass a barrier
+// between filling and reading it.
+template <class Entry, class Walk>
+struct Table {
+  DEVICE explicit Table(const Entry (&mine)[Walk::kSlots]) {
+#pragma unroll
+    for (int j = 0; j < Walk::kSlots; ++j) (*this)[threadIdx.x * Walk::kSlots + j] = mine[j];
+  }
+
+  DEVICE Entry& operator[](int i) const {
+    constexpr int kEntries = kThreads * Walk::kSlots;
+    __shared__ Entry entries[kEntries + kEntries / 16];
+    return entries[i + (i >> 4)];  // Spreads banks.
+  }
 };
 
+// A group of lanes for each channel of the tile.
 template <class Walk>
-DEVICE BlockSums sum_over_block(const Walk& walk, const Sums (&mine)[Walk::kSlots]) {
-  constexpr int kEntries = kThreads * Walk::kSlots;
-  __shared__ double entries[kEntries + kEntries / 16];
-  const auto entry = [&](int i) -> double& { return entries[i + (i >> 4)]; };  // Spreads banks.
+struct Tile {
+  const Walk& walk;
+  const Groups group;
 
-  const int channels = walk.g.tile_channels, run = walk.run(), repeats = walk.repeats();
-  const Groups group(channels);
-  const auto sum_entries = [&] {
-    double sum = 0;
-    if (group.index < channels && run == 1) {
+  DEVICE explicit Tile(const Walk& walk) : walk(walk), group(walk.g.tile_channels) {}
+
+  DEVICE int place() const { return group.index; }
+  DEVICE int folded_channel() const { return blockIdx.x * walk.g.tile_channels + place(); }
+
+  // True in one thread for each channel.
+  DEVICE bool leads() const {
+    return group.lane == 0 && place() < walk.g.tile_channels && folded_channel() < walk.g.folded_channels;
+  }
+
+  // The sum of term(index into a Table) over the group's channel, given to all its lanes.
+  template <class Term>
+  DEVICE auto sum(Term term) const {
+    const int channels = walk.g.tile_channels, run = walk.run(), repeats = walk.repeats();
+    decltype(term(0)) sum = {};
+    if (place() < channels && run == 1) {
 #pragma unroll 4
-      for (int r = group.lane; r < repeats; r += group.lanes) sum += entry(r * channels + group.index);
-    } else if (group.index < channels) {
+      for (int r = group.lane; r < repeats; r += group.lanes) sum += term(r * channels + place());
+    } else if (place() < channels) {
       for (int i = group.lane; i < run; i += group.lanes)
 #pragma unroll 4
-        for (int r = 0; r < repeats; ++r) sum += entry((r * channels + group.index) * run + i);
+        for (int r = 0; r < repeats; ++r) sum += term((r * channels + place()) * run + i);
     }
-    return sum;
-  };
-
-  // The two quantities take turns: together they would not fit static shared memory.
-  Sums sums;
-#pragma unroll
-  for (int j = 0; j < Walk::kSlots; ++j) entry(threadIdx.x * Walk::kSlots + j) = mine[j].first;
-  __syncthreads();
-  sums.first = sum_entries();
-  __syncthreads();
-#pragma unroll
-  for (int j = 0; j < Walk::kSlots; ++j) entry(threadIdx.x * Walk::kSlots + j) = mine[j].second;
-  __syncthreads();
-  sums.second = sum_entries();
-
-  const bool holds = group.lane == 0 && group.index < channels &&
-                     blockIdx.x * channels + group.index < walk.g.folded_channels;
-  return {lane_sum(sums, group.lanes), holds ? group.index : -1};
-}
+    return lane_sum(sum, group.lanes);
+  }
+};
 
 // The buffer's last entry, without a mask.
 DEVICE void write_count(const Geometry& g, double* buffer) {
@@ -71,50 +77,58 @@ DEVICE void write_count(const Geometry& g, double* buffer) {
 
 // Memory through which the blocks that share a channel combine their sums.
 struct Scratch {
-  unsigned* counters;  // One per tile: zero before and after a launch.
+  unsigned* counters;  // One per span of channels: zero before and after a launch.
   Sums* partials;      // [channel][term]
 };
 
-// Fills the all-reduce buffer's first and second sums, and calls finish(channel, sums) once for
-// each channel.
-template <class Finish>
-DEVICE void sum_over_grid(const Geometry& g, const BlockSums& block, const Scratch& scratch,
-                          double* buffer, Finish finish) {
-  const auto emit = [&](int channel, const Sums& sums) {
-    buffer[channel] = sums.first;
-    buffer[g.channels + channel] = sums.second;
-    finish(channel, sums);
-  };
-
-  const int tile_start = blockIdx.x * g.tile_channels, folded = tile_start + block.place;
-  const int copies = g.folded_channels / g.channels, terms = copies * gridDim.y;
-  if (terms == 1) {
-    if (block.place >= 0) emit(folded, block.sums);
-    return;
-  }
-  if (block.place >= 0) {
-    const int copy = folded / g.channels, channel = folded - copy * g.channels;
-    scratch.partials[int64(channel) * terms + copy * gridDim.y + blockIdx.y] = block.sums;
-  }
-
-  // Where rows are folded, a channel shows up in several tiles, and one block finishes them all.
-  const bool by_tile = copies == 1;
-  if (!arrives_last(scratch.counters + (by_tile ? blockIdx.x : 0),
-                    by_tile ? gridDim.y : gridDim.x * gridDim.y))
-    return;
-  const int begin = by_tile ? tile_start : 0;
-  const int end = by_tile ? min(tile_start + g.tile_channels, g.channels) : g.channels;
-
-  constexpr int kDepth = 18;  // One batch covers 64 channels shared by up to 144 blocks.
+// Adds up the partial sums of the channels from `begin` to `end`.
+template <class Emit>
+DEVICE void sum_partials(const Sums* all, int terms, int begin, int end, Emit emit) {
+  constexpr int kDepth = 18;  // One batch covers 64 channels shared by up to 72 blocks.
   const Groups group(end - begin);
   for (int first = begin; first < end; first += group.count) {
     const int channel = first + group.index;
-    const double2* partials = reinterpret_cast<double2*>(scratch.partials) + int64(channel) * terms;
+    const double2* partials = reinterpret_cast<const double2*>(all) + int64(channel) * terms;
     Sums sums = strided_sum<kDepth>(group.lane, channel < end ? terms : 0, group.lanes, [&](int k) {
       const double2 partial = __ldcg(partials + k);  // From L2, where the other blocks wrote.
       return Sums{partial.x, partial.y};
     });
     sums = lane_sum(sums, group.lanes);
     if (group.lane == 0 && channel < end) emit(channel, sums);
+  }
+}
+
+// Fills the all-reduce buffer's first and second sums from block_sums(), which the tile's leading
+// threads call. Calls finish(channel, sums) once for each channel.
+template <class Walk, class BlockSums, class Finish>
+DEVICE void sum_over_grid(const Tile<Walk>& tile, const Scratch& scratch, double* buffer,
+                          BlockSums block_sums, Finish finish) {
+  const Geometry& g = tile.walk.g;
+  const auto emit = [&](int channel, const Sums& sums) {
+    buffer[channel] = sums.first;
+    buffer[g.channels + channel] = sums.second;
+    finish(channel, sums);
+  };
+
+  const int terms = g.folded_channels / g.channels * gridDim.y;
+  if (tile.leads()) {
+    const int copy = tile.folded_channel() / g.channels, channel = tile.folded_channel() - copy * g.channels;
+    const Sums sums = block_sums(channel);
+    if (terms == 1) emit(channel, sums);
+    else scratch.partials[int64(channel) * terms + copy * gridDim.y + blockIdx.y] = sums;
+  }
+  if (terms == 1) return;
+
+  // The block that brings a span's last partial sums adds them all up. A tile lies in one span,
+  // unless rows are folded.
+  const int tile_start = blockIdx.x * g.tile_channels;
+  int channel = tile_start % g.channels, left = min(g.tile_channels, g.folded_channels - tile_start);
+  while (left > 0) {
+    const int span = channel / g.span_channels, begin = span * g.span_channels;
+    const int end = begin + min(g.span_channels, g.channels - begin), mine = min(left, end - channel);
+    if (completes(scratch.counters + span, mine, (end - begin) * terms))
+      sum_partials(scratch.partials, terms, begin, end, emit);
+    left -= mine;
+    channel = end == g.channels ? 0 : end;
   }
 }

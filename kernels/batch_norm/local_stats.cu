@@ -1,6 +1,8 @@
 // Batch norm, forward, before the all-reduce: this rank's sum, sum of squares and count.
 #include "batch_norm/channel_sums.cuh"
 #include "batch_norm/mask.cuh"
+#include "common/launch.cuh"
+#include "common/shifted_sums.cuh"
 #include "exchange/ticket.cuh"
 
 struct Arguments {
@@ -15,33 +17,31 @@ struct Arguments {
   uint64* tally;  // For count_valid.
 };
 
-// Sums of (x - shift) and its square. They keep their digits while the shift is near the mean.
-struct ShiftedSums {
-  Acc shift = 0, sum = 0, squares = 0;
-  int count = 0;
+// The sums of the tile's channel, around the mean of its threads' shifts.
+template <class Walk>
+DEVICE ShiftedSums<Acc> sum_over_block(const Tile<Walk>& tile, const ShiftedSums<Acc> (&mine)[Walk::kSlots]) {
+  using Counted = Pair<Acc, int>;
+  Counted my_shifts[Walk::kSlots];
+  Pair<Acc> my_sums[Walk::kSlots];
+#pragma unroll
+  for (int s = 0; s < Walk::kSlots; ++s)
+    my_shifts[s] = {mine[s].shift, mine[s].count}, my_sums[s] = {mine[s].sum, mine[s].squares};
+  const Table<Counted, Walk> shifts(my_shifts);
+  const Table<Pair<Acc>, Walk> sums(my_sums);
+  __syncthreads();
 
-  DEVICE void add(Acc x) {
-    const Acc deviation = x - shift;
-    sum += deviation;
-    squares += deviation * deviation;
-    ++count;
-  }
-
-  // Moves the shift to the mean so far, so that an outlier does no harm as the first shift.
-  DEVICE void recentre() {
-    const Acc next = shift + sum * Acc(__fdividef(1.f, float(max(count, 1))));
-    const Acc move = next - shift, rest = sum - Acc(count) * move;
-    squares -= move * (sum + rest);
-    sum = rest;
-    shift = next;
-  }
-
-  // The sum of x, and that of (x - centre)².
-  DEVICE Sums unshifted(double centre) const {
-    const double around = sum, offset = shift - centre;
-    return {around + count * double(shift), squares + offset * (around + (around + count * offset))};
-  }
-};
+  const Counted total = tile.sum([&](int i) {
+    const auto [shift, count] = shifts[i];
+    return Counted{shift * count, count};
+  });
+  const Acc centre = total.first / max(total.second, 1);
+  const Pair<Acc> moved = tile.sum([&](int i) {
+    const auto [shift, count] = shifts[i];
+    const auto [sum, squares] = sums[i];
+    return ShiftedSums<Acc>{shift, sum, squares, count}.around(centre);
+  });
+  return {centre, moved.first, moved.second, total.second};
+}
 
 template <class Walk>
 struct Loaded {
@@ -51,11 +51,12 @@ struct Loaded {
 
 template <class Walk>
 DEVICE void local_stats(const Arguments& a) {
-  a.ticket.write(kForward, a.geometry.channels);
   const Geometry& g = a.geometry;
   const Walk walk(g);
   const Mask<Walk> mask{walk, a.mask};
-  ShiftedSums shifted[Walk::kSlots];
+  ShiftedSums<Acc> shifted[Walk::kSlots];
+  follow_previous_kernel();
+  a.ticket.write(kForward, a.geometry.channels);
 
   traverse<1, Order::kForwards>(
       walk, all_aligned(a.input),
@@ -72,7 +73,7 @@ DEVICE void local_stats(const Arguments& a) {
         if (!kMasked && shifted[0].count == 0)
           at.for_lanes(valid, [&](int j) { shifted[Walk::slot(j)].shift = x[j]; });
         at.for_lanes(valid, [&](int j) {
-          ShiftedSums& sums = shifted[Walk::slot(j)];
+          ShiftedSums<Acc>& sums = shifted[Walk::slot(j)];
           if (kMasked && sums.count == 0) sums.shift = x[j];
           sums.add(x[j]);
         });
@@ -82,17 +83,19 @@ DEVICE void local_stats(const Arguments& a) {
         for (int s = 0; s < Walk::kSlots; ++s) shifted[s].recentre();
       });
 
-  double centres[Walk::kSlots] = {};
-  if (kCentred && a.rough) {
-    const double count = fmax(a.rough[2 * int64(g.channels)], 1.0);
-    share_by_channel(walk, centres, [&](int c, int, bool) { return a.rough[c] / count; });
-  }
-  Sums mine[Walk::kSlots];
-#pragma unroll
-  for (int s = 0; s < Walk::kSlots; ++s) mine[s] = shifted[s].unshifted(centres[s]);
-  sum_over_grid(g, sum_over_block(walk, mine), a.scratch, a.sums, [&](int c, const Sums&) {
-    if (!kMasked && c == 0) write_count(g, a.sums);
-  });
+  const Tile<Walk> tile(walk);
+  const ShiftedSums<Acc> block = sum_over_block(tile, shifted);
+  sum_over_grid(
+      tile, a.scratch, a.sums,
+      [&](int c) {
+        Sums sums = block.around(0.0);
+        if (kCentred && a.rough)
+          sums.second = block.around(a.rough[c] / fmax(a.rough[2 * int64(g.channels)], 1.0)).second;
+        return sums;
+      },
+      [&](int c, const Sums&) {
+        if (!kMasked && c == 0) write_count(g, a.sums);
+      });
 }
 
 KERNEL_FOR_EACH_WALK(local_stats)

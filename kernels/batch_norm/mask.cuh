@@ -35,12 +35,12 @@ struct Mask<Columns> {
   DEVICE Fetched load(const Position& at) const {
     if (!kMasked) return 0;
     const Byte* flags = start + at.step * stride;
-    if (is_one_flag) return __ldg(flags);
+    if (is_one_flag) return *flags;
     unsigned bits = 0;
     int c = channel, i = within;
 #pragma unroll
     for (int j = 0; j < kLanes; ++j) {
-      if (at.lanes >> j & 1) bits |= (__ldg(flags + i) != 0) << j;
+      if (at.lanes >> j & 1) bits |= (flags[i] != 0) << j;
       if (++i == int(g.inner)) {
         i = 0;
         if (++c == g.channels) c = 0, flags += g.inner;
@@ -66,13 +66,13 @@ struct Mask<Planes<kRagged>> {
     const int64 sample = walk.sample(at.step), inner = walk.g.inner;
     const Byte* mine = flags + sample * inner + (at.offset - walk.plane_start(sample));
     if (!kRagged && reinterpret_cast<uint64>(flags) % kLanes == 0) {
-      if (kLanes == 8) return __ldg(reinterpret_cast<const uint2*>(mine));
-      if (kLanes == 4) return {__ldg(reinterpret_cast<const unsigned*>(mine)), 0};
+      if (kLanes == 8) return *reinterpret_cast<const uint2*>(mine);
+      if (kLanes == 4) return {*reinterpret_cast<const unsigned*>(mine), 0};
     }
     Fetched bytes = {};
 #pragma unroll
     for (int j = 0; j < kLanes; ++j)
-      if (at.lanes >> j & 1) (j < 4 ? bytes.x : bytes.y) |= unsigned(__ldg(mine + j)) << 8 * (j % 4);
+      if (at.lanes >> j & 1) (j < 4 ? bytes.x : bytes.y) |= unsigned(mine[j]) << 8 * (j % 4);
     return bytes;
   }
 
@@ -102,11 +102,11 @@ DEVICE void count_valid(const Byte* flags, int64 size, uint64* tally, double* co
   uint64 mine = 0;
   const int64 vectors = all_aligned(flags) ? size / kVectorBytes : 0;
   for (int64 i = thread; i < vectors; i += warps * kWarp) {
-    const uint4 v = __ldg(reinterpret_cast<const uint4*>(flags) + i);
+    const uint4 v = reinterpret_cast<const uint4*>(flags)[i];
     const auto set = [](unsigned word) { return __popc(__vsetne4(word, 0)); };
     mine += set(v.x) + set(v.y) + set(v.z) + set(v.w);
   }
-  for (int64 i = vectors * kVectorBytes + thread; i < size; i += warps * kWarp) mine += __ldg(flags + i) != 0;
+  for (int64 i = vectors * kVectorBytes + thread; i < size; i += warps * kWarp) mine += flags[i] != 0;
   mine = lane_sum(mine, kWarp);
   if (threadIdx.x % kWarp) return;
   const uint64 so_far = atomicAdd(tally, kArrival + mine) + kArrival + mine;

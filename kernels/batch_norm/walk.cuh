@@ -24,13 +24,13 @@ struct Geometry {
   int channels;
   int folded_channels;
   int tile_channels;
+  int span_channels;
   int width;
   int steps;
   unsigned plane_vectors;
   unsigned channel_vectors;
   unsigned magic;
   unsigned shift;
-  unsigned padding;
 };
 
 // One vector of the tensor, as a thread meets it.
@@ -76,24 +76,30 @@ struct Columns {
   static DEVICE int slot(int lane) { return lane; }
 
   const Geometry& g;
-  int column, rows, steps;
-  int64 start, stride;
+  int row, column, rows, steps;
+  int64 in_row, start, stride;
 
   DEVICE explicit Columns(const Geometry& geometry) : g(geometry) {
-    const int row = threadIdx.x / g.width;
+    row = threadIdx.x / g.width;
     column = (threadIdx.x - row * g.width) * kLanes;
     rows = kThreads / g.width;
-    const int64 in_row = int64(blockIdx.x) * g.width * kLanes + column;
+    in_row = int64(blockIdx.x) * g.width * kLanes + column;
     start = (int64(blockIdx.y) * rows + row) * g.row_length + in_row;
     stride = int64(gridDim.y) * rows * g.row_length;
     steps = row < rows && in_row < g.row_length ? g.steps : 0;
     if (steps > 0 && start + (steps - 1) * stride >= g.total) --steps;
   }
 
+  // Rows that are not whole vectors, and too few to be folded, are taken element by element.
+  DEVICE bool has_vectors() const { return g.row_length % kLanes == 0; }
+
   DEVICE Position at(int step, bool whole) const {
-    const int64 offset = start + step * stride;
-    const unsigned lanes = whole ? Elements::kAllLanes : first_lanes<kLanes>(g.total - offset);
-    return {offset, int64(uint64(offset) / kLanes), lanes, whole, step};
+    const int64 offset = start + step * stride, vector = uint64(offset) / kLanes;
+    if (whole) return {offset, vector, Elements::kAllLanes, whole, step};
+    const unsigned lanes = first_lanes<kLanes>(min(g.total - offset, g.row_length - in_row));
+    // A spare byte of open bits per row keeps two rows from writing to the same one.
+    const int spare = has_vectors() ? 0 : (step * gridDim.y + blockIdx.y) * rows + row;
+    return {offset, vector + spare, lanes, whole, step};
   }
 
   // Calls visit(slot, channel within the tile) for each slot.
@@ -127,22 +133,26 @@ struct Planes {
   const Geometry& g;
   int team, channel, steps;
   unsigned start, stride;
+  int64 in_row;
 
   DEVICE explicit Planes(const Geometry& geometry) : g(geometry) {
     team = threadIdx.x / g.width;
     channel = blockIdx.x * g.tile_channels + team;
+    in_row = channel * g.inner;
     start = blockIdx.y * g.width + threadIdx.x - team * g.width;
     stride = gridDim.y * g.width;
     steps = channel < g.channels ? g.steps : 0;
     if (steps > 0 && start + (steps - 1) * stride >= g.channel_vectors) --steps;
   }
 
+  DEVICE bool has_vectors() const { return true; }
+
   DEVICE unsigned sample(int step) const {
     const unsigned index = start + step * stride;
     return (__umulhi(index, g.magic) + index) >> g.shift;  // / plane_vectors
   }
 
-  DEVICE int64 plane_start(unsigned sample) const { return sample * g.row_length + channel * g.inner; }
+  DEVICE int64 plane_start(unsigned sample) const { return sample * g.row_length + in_row; }
 
   DEVICE Position at(int step, bool whole) const {
     const unsigned sample = this->sample(step);
@@ -181,7 +191,7 @@ DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare,
   // Vectors used between refills: fewer keep more loads in flight, but single ones wait on others.
   constexpr int kRefill = kDepth > 2 ? 2 : 1;
   static_assert(kDepth % kRefill == 0);
-  int whole = aligned ? walk.steps : 0;
+  int whole = aligned && walk.has_vectors() ? walk.steps : 0;
   while (whole > 0 && walk.at(whole - 1, true).offset + kLanes > walk.g.total) --whole;
 
   const auto at = [&](int i) {

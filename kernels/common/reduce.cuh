@@ -5,9 +5,10 @@
 constexpr int kWarp = 32;
 
 // Both norms reduce two quantities at a time.
-template <class T>
+template <class T, class Second = T>
 struct alignas(2 * sizeof(T)) Pair {
-  T first, second;
+  T first;
+  Second second;
 
   DEVICE void operator+=(const Pair& other) {
     first += other.first;
@@ -25,8 +26,8 @@ DEVICE T lane_sum(T value, int lanes) {
   return value;
 }
 
-template <class T>
-DEVICE Pair<T> lane_sum(Pair<T> value, int lanes) {
+template <class T, class Second>
+DEVICE Pair<T, Second> lane_sum(Pair<T, Second> value, int lanes) {
   return {lane_sum(value.first, lanes), lane_sum(value.second, lanes)};
 }
 
@@ -46,16 +47,17 @@ DEVICE auto strided_sum(int first, int end, int stride, Term term) {
   return sum;
 }
 
-// True in the last of `blocks` blocks to get here, which then sees what the others wrote.
-// The counter wraps to zero, ready for the next launch.
-DEVICE bool arrives_last(unsigned* counter, unsigned blocks) {
-  __shared__ bool last;
+// Adds the block's `share` to a counter. True in the block that brings it to `total`, which then
+// sees what the others wrote, and sets it to zero for the next launch.
+DEVICE bool completes(unsigned* counter, unsigned share, unsigned total) {
+  __shared__ bool is_last;
   __syncthreads();
   if (threadIdx.x == 0) {
-    unsigned before;  // Quicker than atomicInc between two __threadfence calls.
-    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(blocks - 1) : "memory");
-    last = before == blocks - 1;
+    unsigned before;  // Quicker than atomicAdd between two __threadfence calls.
+    asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
+    is_last = before + share == total;
+    if (before + share == total) *counter = 0;
   }
   __syncthreads();
-  return last;
+  return is_last;
 }

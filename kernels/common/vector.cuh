@@ -54,6 +54,8 @@ constexpr int kVectorBytes = 16;
 
 template <int kBytes> struct WordOf { using Type = uint4; };
 template <> struct WordOf<8> { using Type = uint2; };
+template <> struct WordOf<4> { using Type = unsigned; };
+template <> struct WordOf<2> { using Type = unsigned short; };
 
 // Whether data will be read again, and so should keep its place in the caches.
 enum class Cache { kKeep, kStream };
@@ -115,6 +117,32 @@ struct Vector {
 #pragma unroll
     for (int j = 0; j < N; ++j)
       if (lanes >> j & 1) to[j] = values[j];
+  }
+
+  // In pieces of kPiece elements, which start kStride apart: those that start below `end`.
+  template <int kPiece, int kStride>
+  static DEVICE Vector load_pieces(const T* from, int end) {
+    using Part = typename WordOf<sizeof(T) * kPiece>::Type;
+    constexpr int kParts = sizeof(T) * kPiece / sizeof(Part);
+    Part parts[N / kPiece][kParts] = {};
+#pragma unroll
+    for (int p = 0; p < N / kPiece; ++p)
+#pragma unroll
+      for (int i = 0; i < kParts; ++i)
+        if (p * kStride < end) parts[p][i] = reinterpret_cast<const Part*>(from + p * kStride)[i];
+    Vector v;
+    memcpy(v.units, parts, sizeof(parts));
+    return v;
+  }
+
+  template <int kPiece, int kStride>
+  DEVICE void store_pieces(T* to, int end) const {
+    typename WordOf<sizeof(T) * kPiece>::Type parts[N / kPiece];
+    static_assert(sizeof(parts) == sizeof(units));
+    memcpy(parts, units, sizeof(parts));
+#pragma unroll
+    for (int p = 0; p < N / kPiece; ++p)
+      if (p * kStride < end) *reinterpret_cast<decltype(+parts)>(to + p * kStride) = parts[p];
   }
 };
 

@@ -1,5 +1,6 @@
-// Gradients of the fused layer norm. A block takes rows in turn, and leaves its sums for the
-// parameter gradients to column_sums.
+// Gradients of the fused layer norm. A block takes one segment (blockIdx.x) of rows in turn, and
+// leaves its sums for the parameter gradients to column_sums. Where a row has several segments,
+// row_sums runs first.
 #include "layer_norm/row.cuh"
 
 // The two gradients are null if they are not needed.
@@ -12,7 +13,8 @@ struct Arguments {
   const Acc* stats;
   Input* grad_input;
   Residual* grad_residual;
-  Acc* partials;  // [parameter][block][column]
+  Acc* partials;        // [parameter][blockIdx.y][column]
+  Pair<Acc>* row_sums;  // [row][segment]
 };
 
 enum Parameter { kWeight, kBias, kInputBias, kParameters };
@@ -41,28 +43,26 @@ struct ColumnSums {
   }
 };
 
-// Adds up the block's rows in a fixed order, and moves the sums to (or onto) its partials.
-DEVICE void flush(const Arguments& a, int segment, bool is_first, ColumnSums& sums) {
+// Adds up the block's rows in a fixed order, and writes the sums to its partials.
+DEVICE void flush(const Arguments& a, int segment, ColumnSums& sums) {
   constexpr int kColumns = kRowThreads * kLanes;
   __shared__ Acc by_row[kBlockRows][kColumns + kColumns / kWarp];
   const auto entry = [&](int row, int i) -> Acc& { return by_row[row][i + i / kWarp]; };
 #pragma unroll
   for (int p = 0; p < kParameters; ++p) {
     if (!is_needed(p)) continue;
-    Acc* partials = a.partials + (int64(p) * gridDim.x + blockIdx.x) * a.problem.width;
+    Acc* partials = a.partials + (int64(p) * gridDim.y + blockIdx.y) * a.problem.width;
 #pragma unroll
     for (int k = 0; k < kChunks; ++k) {
       __syncthreads();
 #pragma unroll
-      for (int j = 0; j < kLanes; ++j) {
-        entry(threadIdx.x / kRowThreads, threadIdx.x % kRowThreads * kLanes + j) = sums(p, k, j);
-        sums(p, k, j) = 0;
-      }
+      for (int j = 0; j < kLanes; ++j)
+        entry(threadIdx.x / kRowThreads, column_of(threadIdx.x % kRowThreads, j)) = sums(p, k, j);
       __syncthreads();
       for (int i = threadIdx.x; i < kColumns; i += kThreads) {
         const int column = segment * kSegment + k * kColumns + i;
         if (column >= a.problem.width) break;
-        Acc sum = is_first ? 0 : partials[column];
+        Acc sum = 0;
 #pragma unroll 8
         for (int row = 0; row < kBlockRows; ++row) sum += entry(row, i);
         partials[column] = sum;
@@ -74,93 +74,111 @@ DEVICE void flush(const Arguments& a, int segment, bool is_first, ColumnSums& su
 // Starts the next row on its way to L2. The sums leave no registers to load it into.
 template <class T>
 DEVICE void prefetch(const T* matrix, const Place& place) {
-  if (place.lanes) asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix + place.offset));
+  const int ahead = place.vector - place.column;
+  if (place.left > 0 && ahead < place.left) asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix + place.offset + ahead));
 }
 
-// Makes the compiler unpack a chunk again, where keeping the unpacked values would spill.
-template <class T>
-DEVICE void forget_unpacked(Chunk<T>& chunk) {
-  unsigned words[sizeof(chunk) / 4];
-  memcpy(words, &chunk, sizeof(chunk));
+// A thread's share of one segment of a row.
+template <Cache kCache>
+struct Segment {
+  const Arguments& a;
+  const int64 row;
+  const int index;
+  Acc mean, rstd;
+  Chunk<Output> grad_output[kChunks];
+  Chunk<Z> z[kChunks];
+
+  DEVICE Segment(const Arguments& a, int64 row, int index) : a(a), row(row), index(index) {
+    mean = !kRms && row < a.problem.rows ? a.stats[row] : 0;
+    rstd = row < a.problem.rows ? a.stats[a.problem.rows + row] : 0;
 #pragma unroll
-  for (unsigned& word : words) asm volatile("" : "+r"(word));
-  memcpy(&chunk, words, sizeof(chunk));
+    for (int k = 0; k < kChunks; ++k) {
+      grad_output[k] = place(k).template load<true, kCache>(a.grad_output);
+      z[k] = place(k).template load<true, kCache>(a.z);
+    }
+  }
+
+  DEVICE Place place(int chunk) const { return Place(a.problem, row, index, chunk); }
+
+  // Calls visit(lane, normalised value, gradient at the normalised value).
+  template <class Visit>
+  DEVICE void for_lanes(int k, Visit visit) const {
+    const Chunk<Weight> weight = place(k).template load_parameter<HAS_WEIGHT>(a.weight);
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j)
+      visit(j, (Acc(z[k][j]) - mean) * rstd, Acc(grad_output[k][j]) * gain(weight, j));
+  }
+
+  // Of g and g * normalised, over the whole segment.
+  DEVICE Pair<Acc> sums(int turn) {
+    Pair<Acc> mine = {};
+#pragma unroll
+    for (int k = 0; k < kChunks; ++k) {
+      for_lanes(k, [&](int, Acc normalised, Acc g) { mine += {g, g * normalised}; });
+      if (kChunks > 2) forget_unpacked(grad_output[k]), forget_unpacked(z[k]);
+    }
+    return row_sum(mine, turn);
+  }
+};
+
+#if SEGMENTED
+// Last rows first, so that the main kernel finds its first ones in L2.
+extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    syncnorm_layer_norm_row_sums(const Arguments a) {
+  const unsigned block = gridDim.x - 1 - blockIdx.x, segments = (a.problem.width - 1) / kSegment + 1;
+  const int64 row = int64(block / segments) * kBlockRows + threadIdx.x / kRowThreads;
+  const Pair<Acc> sums = Segment<Cache::kKeep>(a, row, block % segments).sums(0);
+  if (row < a.problem.rows && threadIdx.x % kRowThreads == 0) a.row_sums[row * segments + block % segments] = sums;
+}
+#endif
+
+// What row_sums has found for the row. A warp lies within one row.
+DEVICE Pair<Acc> sum_segments(const Arguments& a, int64 row) {
+  const auto term = [&](int segment) { return a.row_sums[row * gridDim.x + segment]; };
+  return lane_sum(strided_sum<1>(threadIdx.x % kWarp, row < a.problem.rows ? gridDim.x : 0, kWarp, term), kWarp);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     syncnorm_layer_norm_backward(const Arguments a) {
   const Problem& problem = a.problem;
-  const int64 stride = int64(gridDim.x) * kBlockRows;
-  const uint64 seed = kDropout ? *problem.seed : 0;
+  const int index = kSegmented ? blockIdx.x : 0;
+  const int64 stride = int64(gridDim.y) * kBlockRows;
   const Acc share = problem.share;
   ColumnSums sums;
+  const uint64 seed = kDropout ? *problem.seed : 0;
 
   int turn = 0;
-  for (int64 first = int64(blockIdx.x) * kBlockRows; first < problem.rows; first += stride) {
+  for (int64 first = int64(blockIdx.y) * kBlockRows; first < problem.rows; first += stride) {
     const int64 row = first + threadIdx.x / kRowThreads;
-    const Acc mean = !kRms && row < problem.rows ? a.stats[row] : 0;
-    const Acc rstd = row < problem.rows ? a.stats[problem.rows + row] : 0;
     const Acc scale = scale_of(problem, row);
-    Chunk<Output> grad_output[kChunks];
-    Chunk<Z> z[kChunks];
-
-    const auto load = [&](int segment) {
+    Segment<Cache::kStream> segment(a, row, index);
 #pragma unroll
-      for (int k = 0; k < kChunks; ++k) {
-        const Place place(problem, row, segment, k);
-        grad_output[k] = place.load(a.grad_output);
-        z[k] = place.load(a.z);
-      }
-    };
-    // Calls visit(lane, normalised value, gradient at the normalised value).
-    const auto for_lanes = [&](const Place& place, int k, auto visit) {
-      const Chunk<Weight> weight = place.load_parameter<HAS_WEIGHT>(a.weight);
-#pragma unroll
-      for (int j = 0; j < kLanes; ++j)
-        visit(j, (Acc(z[k][j]) - mean) * rstd, Acc(grad_output[k][j]) * gain(weight, j));
-    };
-
-    Pair<Acc> means = {};
-    for (int segment = 0; segment < count_segments(problem); ++segment) {
-      load(segment);
-#pragma unroll
-      for (int k = 0; k < kChunks && !kLooped; ++k) {
-        const Place next(problem, row + stride, segment, k);
-        prefetch(a.grad_output, next);
-        prefetch(a.z, next);
-        if (HAS_GRAD_Z) prefetch(a.grad_z, next);
-      }
-#pragma unroll
-      for (int k = 0; k < kChunks; ++k) {
-        for_lanes(Place(problem, row, segment, k), k,
-                  [&](int, Acc normalised, Acc g) { means += {g, g * normalised}; });
-        if (kChunks > 2) forget_unpacked(grad_output[k]), forget_unpacked(z[k]);
-      }
+    for (int k = 0; k < kChunks; ++k) {
+      const Place next(problem, row + stride, index, k);
+      prefetch(a.grad_output, next);
+      prefetch(a.z, next);
+      if (HAS_GRAD_Z) prefetch(a.grad_z, next);
     }
-    means = row_sum(means, turn ^= 1);
+    Pair<Acc> means = kSegmented ? sum_segments(a, row) : segment.sums(turn ^= 1);
     means = {kRms ? 0 : means.first * share, means.second * share};
 
-    for (int segment = 0; segment < count_segments(problem); ++segment) {
-      if (kLooped) load(segment);
 #pragma unroll
-      for (int k = 0; k < kChunks; ++k) {
-        const Place place(problem, row, segment, k);
-        const Chunk<Z> from_z = place.load<HAS_GRAD_Z>(a.grad_z);
-        Acc gradient[kLanes];
-        for_lanes(place, k, [&](int j, Acc normalised, Acc g) {
-          gradient[j] = (g - means.first - normalised * means.second) * rstd;
-          if (HAS_GRAD_Z) gradient[j] += Acc(from_z[j]);
-          sums(kWeight, k, j) += Acc(grad_output[k][j]) * normalised;
-          sums(kBias, k, j) += Acc(grad_output[k][j]);
-        });
-        place.store(a.grad_residual, Chunk<Residual>::of(gradient));
-        apply_dropout(problem, seed, place, scale, gradient);
-        place.store(a.grad_input, Chunk<Input>::of(gradient));
+    for (int k = 0; k < kChunks; ++k) {
+      const Place place = segment.place(k);
+      const Chunk<Z> from_z = place.load<HAS_GRAD_Z>(a.grad_z);
+      Acc gradient[kLanes];
+      segment.for_lanes(k, [&](int j, Acc normalised, Acc g) {
+        gradient[j] = (g - means.first - normalised * means.second) * segment.rstd;
+        if (HAS_GRAD_Z) gradient[j] += Acc(from_z[j]);
+        sums(kWeight, k, j) += Acc(segment.grad_output[k][j]) * normalised;
+        sums(kBias, k, j) += Acc(segment.grad_output[k][j]);
+      });
+      place.store(a.grad_residual, Chunk<Residual>::of(gradient));
+      apply_dropout(problem, seed, place, scale, gradient);
+      place.store(a.grad_input, Chunk<Input>::of(gradient));
 #pragma unroll
-        for (int j = 0; j < kLanes; ++j) sums(kInputBias, k, j) += gradient[j];
-      }
-      if (kLooped) flush(a, segment, first < stride, sums);
+      for (int j = 0; j < kLanes; ++j) sums(kInputBias, k, j) += gradient[j];
     }
   }
-  if (!kLooped) flush(a, 0, true, sums);
+  flush(a, index, sums);
 }

@@ -1,4 +1,5 @@
 // z = residual + row_scale * dropout(input + input_bias); output = layer_norm(z).
+#include "common/shifted_sums.cuh"
 #include "layer_norm/row.cuh"
 
 using Bias = BIAS_T;
@@ -20,14 +21,16 @@ struct Arguments {
 };
 
 // Computes a segment of z, rounded to its type: backward must normalise the very same values.
-DEVICE void compute_z(const Arguments& a, int64 row, int segment, bool write, Chunk<Z> (&z)[kChunks]) {
+template <bool kIsFirst>
+DEVICE void compute_z(const Arguments& a, int64 row, int segment, Chunk<Z> (&z)[kChunks]) {
+  constexpr Cache kCache = kSegmented && kIsFirst ? Cache::kKeep : Cache::kStream;
   Chunk<Input> input[kChunks];
   Chunk<Residual> residual[kChunks];
 #pragma unroll
   for (int k = 0; k < kChunks; ++k) {
     const Place place(a.problem, row, segment, k);
-    input[k] = place.load(a.input);
-    residual[k] = place.load<HAS_RESIDUAL>(a.residual);
+    input[k] = place.load<true, kCache>(a.input);
+    residual[k] = place.load<HAS_RESIDUAL, kCache>(a.residual);
   }
   const uint64 seed = kDropout ? *a.problem.seed : 0;
   const Acc scale = scale_of(a.problem, row);
@@ -43,52 +46,65 @@ DEVICE void compute_z(const Arguments& a, int64 row, int segment, bool write, Ch
 #pragma unroll
     for (int j = 0; j < kLanes && HAS_RESIDUAL; ++j) values[j] += residual[k][j];
     z[k] = Chunk<Z>::of(values);
-    if (!write) continue;
+    if (!kIsFirst) continue;
     place.store(a.z, z[k]);
     if constexpr (RETURN_MASK) {
 #pragma unroll
       for (int j = 0; j < kLanes; ++j)
-        if (place.has(j)) a.mask[place.offset + j] = kept >> j & 1;
+        if (place.has(j)) a.mask[place.offset + column_of(0, j)] = kept >> j & 1;
     }
   }
+}
+
+// Calls visit(place, chunk) for the chunks of a segment that lie in the row.
+template <class Visit>
+DEVICE void for_chunks(const Arguments& a, int64 row, int segment, Chunk<Z> (&z)[kChunks], Visit visit) {
+#pragma unroll
+  for (int k = 0; k < kChunks; ++k) {
+    const Place place(a.problem, row, segment, k);
+    if (kChunks > 2) forget_unpacked(z[k]);
+    if (place.has(0)) visit(place, z[k]);
+  }
+}
+
+// Calls visit(value) for each of a segment's values.
+template <class Visit>
+DEVICE void for_values(const Arguments& a, int64 row, int segment, Chunk<Z> (&z)[kChunks], Visit visit) {
+  for_chunks(a, row, segment, z, [&](const Place& place, const Chunk<Z>& chunk) {
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j)
+      if (place.has(j)) visit(Acc(chunk[j]));
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     syncnorm_layer_norm_forward(const Arguments a) {
   // Last rows first: the kernel before left those in L2, and the one after starts with the first.
   const int64 row = int64(gridDim.x - 1 - blockIdx.x) * kBlockRows + threadIdx.x / kRowThreads;
+  const int last = kSegmented ? (a.problem.width - 1) / kSegment : 0;
   const Acc share = a.problem.share;
+  const auto mean_of = [&](Acc mine) { return kRms ? 0 : row_sum({mine, 0}, 0).first * share; };
   Chunk<Z> z[kChunks];
 
-  const auto pass = [&](bool is_first, auto visit) {
-    for (int segment = 0; segment < count_segments(a.problem); ++segment) {
-      if (is_first || kLooped) compute_z(a, row, segment, is_first, z);
-#pragma unroll
-      for (int k = 0; k < kChunks; ++k) {
-        const Place place(a.problem, row, segment, k);
-        if (place.lanes) visit(place, z[k]);
-      }
-    }
-  };
-
-  Acc centre = 0;
-  if constexpr (!kRms) {
-    pass(true, [&](const Place&, const Chunk<Z>& chunk) {
-#pragma unroll
-      for (int j = 0; j < kLanes; ++j) centre += Acc(chunk[j]);
-    });
-    centre = row_sum({centre, 0}, 0).first * share;
-  }
-
   // The mean of the deviations is what rounding took from the mean: it makes constant rows exact.
+  Acc centre = 0;
   Pair<Acc> sums = {};
-  pass(kRms, [&](const Place& place, const Chunk<Z>& chunk) {
-#pragma unroll
-    for (int j = 0; j < kLanes; ++j) {
-      const Acc deviation = Acc(chunk[j]) - centre;
-      if (place.has(j)) sums += {deviation, deviation * deviation};
+  if constexpr (kSegmented) {
+    ShiftedSums<Acc> mine;
+    for (int segment = 0; segment <= last; ++segment) {
+      compute_z<true>(a, row, segment, z);
+      if (!kRms && segment == 0) mine.shift = z[0][0];
+      for_values(a, row, segment, z, [&](Acc value) { mine.add(value); });
+      if (!kRms) mine.recentre();
     }
-  });
+    centre = mean_of(mine.shift * mine.count);
+    sums = mine.around(centre);
+  } else {
+    compute_z<true>(a, row, 0, z);
+    for_values(a, row, 0, z, [&](Acc value) { centre += value; });
+    centre = mean_of(centre);
+    for_values(a, row, 0, z, [&](Acc value) { sums += {value - centre, (value - centre) * (value - centre)}; });
+  }
   sums = row_sum(sums, 1);
   const Acc remainder = kRms ? 0 : sums.first * share;
   const Acc variance = sums.second * share - remainder * remainder;
@@ -99,15 +115,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     a.stats[a.problem.rows + row] = rstd;
   }
 
-  pass(false, [&](const Place& place, const Chunk<Z>& chunk) {
-    const Chunk<Weight> weight = place.load_parameter<HAS_WEIGHT>(a.weight);
-    const Chunk<Bias> bias = place.load_parameter<HAS_BIAS>(a.bias);
-    Acc output[kLanes];
+  // Backwards: the last segment is still in registers, and those before it are the likeliest in L2.
+  for (int segment = last; segment >= 0; --segment) {
+    if (segment < last && a.z) {
 #pragma unroll
-    for (int j = 0; j < kLanes; ++j) {
-      const Acc normalised = fma(Acc(chunk[j]) - centre, rstd, -remainder * rstd);
-      output[j] = normalised * gain(weight, j) + Acc(bias[j]);
+      for (int k = 0; k < kChunks; ++k) z[k] = Place(a.problem, row, segment, k).load(a.z);
+    } else if (segment < last) {
+      compute_z<false>(a, row, segment, z);
     }
-    place.store(a.output, Chunk<Output>::of(output));
-  });
+    for_chunks(a, row, segment, z, [&](const Place& place, const Chunk<Z>& chunk) {
+      const Chunk<Weight> weight = place.load_parameter<HAS_WEIGHT>(a.weight);
+      const Chunk<Bias> bias = place.load_parameter<HAS_BIAS>(a.bias);
+      Acc output[kLanes];
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j) {
+        const Acc normalised = fma(Acc(chunk[j]) - centre, rstd, -remainder * rstd);
+        output[j] = normalised * gain(weight, j) + Acc(bias[j]);
+      }
+      place.store(a.output, Chunk<Output>::of(output));
+    });
+  }
 }

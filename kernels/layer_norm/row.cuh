@@ -1,7 +1,7 @@
 // How the threads of a layer-norm kernel hold a row, and what both directions share.
 //
 // kRowThreads threads hold a segment of a row in registers, kChunks vectors each. Unless
-// kLooped, one segment is the whole row, and memory is read once.
+// kSegmented, one segment is the whole row, and memory is read once.
 #pragma once
 #include "layer_norm/dropout.cuh"
 #include "common/reduce.cuh"
@@ -19,8 +19,7 @@ constexpr int kRowThreads = ROW_THREADS;
 constexpr int kBlockRows = BLOCK_ROWS;
 constexpr int kThreads = kRowThreads * kBlockRows;
 constexpr int kSegment = kRowThreads * kChunks * kLanes;
-constexpr bool kLooped = LOOPED;
-constexpr bool kAligned = ALIGNED;  // Every row of every tensor starts on a vector boundary.
+constexpr bool kSegmented = SEGMENTED;
 constexpr bool kDropout = DROPOUT;
 constexpr bool kRms = RMS;
 
@@ -38,32 +37,46 @@ struct Problem {
 template <class T>
 using Chunk = Vector<T, kLanes>;
 
-// One vector of a row. Beyond the tensor it has no lanes: it loads zeros and stores nothing.
+// Where rows do not start on a vector, they start on a piece of kPiece elements. Neighbouring
+// threads then take neighbouring pieces, so that each instruction still moves whole cache lines: a
+// team holds the same columns as it would in vectors, but dealt out in turn.
+constexpr int kPiece = PIECE;
+constexpr bool kAligned = kPiece == kLanes;
+constexpr int kTeam = kRowThreads < kWarp ? kRowThreads : kWarp;
+constexpr int kStride = kTeam * kPiece;
+
+// The column of a thread's lane, among those that the row's threads hold in one chunk.
+DEVICE int column_of(unsigned thread, int lane) {
+  if (kAligned) return thread * kLanes + lane;
+  return thread / kTeam * kTeam * kLanes + thread % kTeam * kPiece + lane / kPiece * kStride + lane % kPiece;
+}
+
+// One chunk of a row. Beyond the tensor it has no lanes: it loads zeros and stores nothing.
 // A null matrix is not stored to.
 struct Place {
   int64 row, offset;
-  int column;
-  unsigned lanes;
+  int column, left;  // Of the first lane, and the columns from there on.
+  int vector;        // The first column that it would hold if rows were aligned.
 
   DEVICE Place(const Problem& problem, int64 row, int segment, int chunk) : row(row) {
-    column = segment * kSegment + (chunk * kRowThreads + threadIdx.x % kRowThreads) * kLanes;
+    const int first = segment * kSegment + chunk * kRowThreads * kLanes;
+    column = first + column_of(threadIdx.x % kRowThreads, 0);
+    vector = first + threadIdx.x % kRowThreads * kLanes;
     offset = row * problem.width + column;
-    const bool inside = row < problem.rows && column < problem.width;
-    lanes = !inside ? 0 : kAligned ? Chunk<Z>::kAllLanes : first_lanes<kLanes>(problem.width - column);
+    left = row < problem.rows ? problem.width - column : 0;
   }
 
-  DEVICE bool has(int lane) const { return kAligned ? lanes != 0 : lanes >> lane & 1; }
+  DEVICE bool has(int lane) const { return lane / kPiece * kStride < left; }
 
   template <Cache kCache, class T>
   DEVICE Chunk<T> read(const T* base, int64 index) const {
-    if (!lanes) return {};
-    if (kAligned) return Chunk<T>::template load<kCache>(base + index);
-    return Chunk<T>::load_lanes(base + index, lanes);
+    if constexpr (kAligned) return has(0) ? Chunk<T>::template load<kCache>(base + index) : Chunk<T>{};
+    else return Chunk<T>::template load_pieces<kPiece, kStride>(base + index, left);
   }
 
-  template <bool kExists = true, class T>
+  template <bool kExists = true, Cache kCache = Cache::kStream, class T>
   DEVICE Chunk<T> load(const T* matrix) const {
-    return kExists ? read<kLooped ? Cache::kKeep : Cache::kStream>(matrix, offset) : Chunk<T>{};
+    return kExists ? read<kCache>(matrix, offset) : Chunk<T>{};
   }
 
   template <bool kExists, class T>
@@ -73,14 +86,20 @@ struct Place {
 
   template <class T>
   DEVICE void store(T* matrix, const Chunk<T>& values) const {
-    if (!matrix || !lanes) return;
-    if (kAligned) values.store(matrix + offset);
-    else values.store_lanes(matrix + offset, lanes);
+    if (!matrix || !has(0)) return;
+    if constexpr (kAligned) values.store(matrix + offset);
+    else values.template store_pieces<kPiece, kStride>(matrix + offset, left);
   }
 };
 
-DEVICE int count_segments(const Problem& problem) {
-  return kLooped ? (problem.width - 1) / kSegment + 1 : 1;
+// Makes the compiler unpack a chunk again, where keeping the unpacked values would spill.
+template <class T>
+DEVICE void forget_unpacked(Chunk<T>& chunk) {
+  unsigned words[sizeof(chunk) / 4];
+  memcpy(words, &chunk, sizeof(chunk));
+#pragma unroll
+  for (unsigned& word : words) asm volatile("" : "+r"(word));
+  memcpy(&chunk, words, sizeof(chunk));
 }
 
 // What a normalised value is multiplied by.
@@ -94,17 +113,29 @@ DEVICE Acc scale_of(const Problem& problem, int64 row) {
   return Acc(problem.scale) * Acc(problem.row_scale[row / problem.rows_per_scale]);
 }
 
-// Multiplies by the dropout's factor: 0 or the scale. Returns the lanes that it kept.
+// From a bit for each lane of the thread's vector, one for each lane of its pieces.
+DEVICE unsigned deal_out(unsigned bits) {
+  unsigned dealt = 0;
+#pragma unroll
+  for (int j = 0; j < kLanes; j += kPiece) {
+    const unsigned column = column_of(threadIdx.x % kTeam, j);
+    dealt |= (__shfl_sync(~0u, bits, column / kLanes, kTeam) >> column % kLanes) % (1 << kPiece) << j;
+  }
+  return dealt;
+}
+
+// Multiplies by the dropout's factor: 0 or the scale. Returns the lanes that it kept. The whole
+// warp must call it.
 DEVICE unsigned apply_dropout(const Problem& problem, uint64 seed, const Place& place, Acc scale,
                               Acc (&values)[kLanes]) {
-  const Draws<kLanes> draws(seed, place.row, problem.width, place.column);
+  const Draws<kLanes> draws(seed, place.row, problem.width, place.vector);
+  const auto is_drawn = [&](int j) { return !kDropout || draws.exceeds(j, problem.drop_limit); };
   unsigned kept = 0;
 #pragma unroll
-  for (int j = 0; j < kLanes; ++j) {
-    const bool keep = !kDropout || draws.exceeds(j, problem.drop_limit);
-    values[j] = keep ? values[j] * scale : 0;
-    kept |= keep << j;
-  }
+  for (int j = 0; j < kLanes; ++j) kept |= is_drawn(j) << j;
+  if (kDropout && !kAligned) kept = deal_out(kept);
+#pragma unroll
+  for (int j = 0; j < kLanes; ++j) values[j] = (kAligned ? is_drawn(j) : kept >> j & 1) ? values[j] * scale : 0;
   return kept;
 }
 

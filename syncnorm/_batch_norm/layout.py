@@ -29,11 +29,16 @@ def open_bits_bytes(
 ) -> int:
     """The room that says where the activation was open, for a dense tensor.
 
-    On the CPU it is a bit per element. On a GPU it is a byte per 16-byte vector, and a spare one
-    per plane, since a vector can straddle two planes.
+    On the CPU it is a bit per element. On a GPU it is a byte per 16-byte vector, and spare ones.
     """
     total = prod(shape)
     if device.type != "cuda":
         return (total + 7) // 8
-    outer, channels, inner = split(shape, strides)
-    return (total * dtype.itemsize + 15) // 16 + (0 if inner == 1 else outer * channels)
+    return (total * dtype.itemsize + 15) // 16 + spare_bytes(*split(shape, strides), dtype)
+
+
+def spare_bytes(outer: int, channels: int, inner: int, dtype: torch.dtype) -> int:
+    """One for each plane or row, where a vector can straddle two of them."""
+    if inner != 1:
+        return outer * channels
+    return outer if channels * dtype.itemsize % 16 else 0

@@ -1,5 +1,7 @@
 """One rank's results against the oracle: types, layouts, sizes and awkward values."""
 
+import itertools
+
 import oracle
 import pytest
 import torch
@@ -49,6 +51,10 @@ def forms_of(x):
     forms = {f"{walk}, {'shared' if splits > 1 else 'alone'}"}
     if g.row_length > g.channels * g.inner:
         forms.add(f"folded {'across tiles' if g.folded_channels > g.channels else 'in a block'}")
+    if walk == "columns" and g.row_length * x.itemsize % 16:
+        forms.add("rows of elements")
+    if g.span_channels > g.tile_channels:
+        forms.add("long spans")
     return forms | {"misaligned" if x.data_ptr() % 16 else "aligned"}
 
 
@@ -62,7 +68,27 @@ def test_random_shapes_and_strides_match_oracle(device, is_masked):
         forms.update(forms_of(check_random_tensor(device, data, is_masked)))
 
     run()
-    assert len(forms) == 3 * 2 + 2 + 2, sorted(forms)
+    walks = itertools.product(["columns", "planes", "ragged_planes"], ["shared", "alone"])
+    assert forms >= {*map(", ".join, walks), "folded in a block", "aligned", "misaligned"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "form"),
+    [
+        ((9, 301), torch.bfloat16, "rows of elements"),
+        ((21, 33, 7, 7), torch.bfloat16, "rows of elements"),
+        ((700, 301), torch.bfloat16, "folded across tiles"),
+        ((131, 35, 3, 3), torch.bfloat16, "folded across tiles"),
+        ((33, 256_001), torch.float64, "long spans"),
+    ],
+    ids=str,
+)
+def test_wide_rows_that_are_not_whole_vectors(device, shape, dtype, form):
+    x, residual = (random(*shape, dtype=dtype, device=device, seed=seed) for seed in (0, 1))
+    assert form in forms_of(x)
+    layer = make_layer(shape[1], device, parameter_type(dtype))
+    for masks in (None, [random_mask(x, threshold=-1)]):
+        check(layer, [x], residuals=[residual], masks=masks, activation="relu")
 
 
 def check_random_tensor(device, data, is_masked):

@@ -24,7 +24,7 @@ def launches(monkeypatch):
     recorded = []
 
     class Kernel:
-        def __init__(self, program, entry, record, *_):
+        def __init__(self, program, entry, record, *_, **__):
             self.entry, self.record = entry, record
 
         def bind(self, grid, **fixed):
@@ -109,9 +109,10 @@ def test_batch_norm(launches, activation, training):
     )  # fmt: skip
 
 
-def test_layer_norm(launches):
-    input, residual, grad_output, grad_z = torch.empty(4, 5, 16)
-    inputs = layer_norm.Inputs(input, residual, *torch.empty(3, 16), torch.empty(1, 1))
+@pytest.mark.parametrize("width", [16, 65536])
+def test_layer_norm(launches, width):
+    input, residual, grad_output, grad_z = torch.empty(4, 5, width)
+    inputs = layer_norm.Inputs(input, residual, *torch.empty(3, width), torch.empty(1, 1))
     seed = torch.tensor([1])
     options = layer_norm.Options(
         0.5, 0.125, True, "upscale_in_train", True, False, False, True, True
@@ -120,10 +121,10 @@ def test_layer_norm(launches):
     steps = layer_norm_steps.CudaSteps(spec)
     problem = {
         "rows": 5,
-        "width": 16,
+        "width": width,
         "drop_limit": 2**31 - 1,
         "scale": 2,
-        "share": 1 / 16,
+        "share": 1 / width,
         "seed": seed,
         "rows_per_scale": 5,
     }
@@ -142,15 +143,18 @@ def test_layer_norm(launches):
     names = [f"grad_{name}" for name in inputs._fields[:5]]
     gradients = list(zip(names, steps.backward(incoming, saved, seed, spec.types), strict=True))
     tensors = incoming._asdict() | saved._asdict() | dict(gradients[:2])
-    partials = assert_launched(launches, "layer_norm_backward", ["partials"], **problem, **tensors)[
-        "partials"
+    scratch = ["partials", "row_sums"]
+    found = [
+        assert_launched(launches, f"layer_norm_{name}", scratch, **problem, **tensors)
+        for name in ["row_sums"] * (width > 16) + ["backward"]
     ]
-    assert partials
+    partials = found[-1]["partials"]
+    assert partials and found[0] == found[-1] and bool(found[0]["row_sums"]) == (width > 16)
     assert_launched(
         launches,
         "layer_norm_column_sums",
         **dict(gradients[2:]),
         partials=partials,
-        blocks=1,
-        width=16,
+        blocks=1 if width == 16 else 3,
+        width=width,
     )

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import oracle
 import pytest
 import torch
+import torch.nn.functional as F
 from batch_norm_case import check, compare, expect, make_layer
 from oracle import assert_close, channels_last, random
 from torch import nn
@@ -250,3 +251,38 @@ def test_layer_norm_beyond_2_to_the_31_elements():
 def test_tensors_that_fill_the_gpu(shape, layout):
     x, residual, grad = (layout(t) for t in torch.randn(3, *shape, device="cuda") + 0.5)
     check(make_layer(shape[1], "cuda"), [x], grads=[grad], residuals=[residual], activation="relu")
+
+
+@pytest.mark.parametrize("rows", [64, 40_000])
+def test_kernels_that_start_early_wait_for_their_input(rows):
+    """Back to back, with nothing between them, and on memory that the ones before have used."""
+    norms = [make_layer(64, "cuda", torch.float64, track_running_stats=False) for _ in range(6)]
+    x, grad = random(2, rows, 64, device="cuda", dtype=torch.float64)
+
+    def chain(batch_norm, layer_norm):
+        output = leaf = x.clone().requires_grad_()
+        for norm in norms:
+            output = layer_norm(batch_norm(norm, output))
+        return output.detach(), *torch.autograd.grad(output, leaf, grad)
+
+    def ours():
+        return chain(nn.Module.__call__, dropout_residual_layer_norm)
+
+    def check_results(results):
+        exact = chain(
+            lambda norm, t: F.batch_norm(t, None, None, norm.weight, norm.bias, True),
+            lambda t: F.layer_norm(t, (64,)),
+        )
+        for result, wanted in zip(results, exact, strict=True):
+            assert_close(result, wanted)
+
+    ours()
+    x.normal_()
+    torch.cuda._sleep(10**8)  # The host gets ahead.
+    check_results(ours())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = ours()
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        check_results(results)

@@ -34,6 +34,20 @@ def test_widths_and_types(device, width, dtype, rms):
     check(make((5, width), device, dtype), p=0.2, rms=rms, use="both")
 
 
+@pytest.mark.parametrize("width", [33, 196, 1022, 40_004])
+def test_rows_that_start_inside_a_vector(device, width):
+    tensors = make((37, width), device, torch.bfloat16)
+    check(tensors | {name: tensors[name].float() for name in ("weight", "bias")}, p=0.2)
+
+
+@pytest.mark.parametrize("case", ["first element 1e4", "first part 1000", "mean 1000"])
+def test_wide_rows_keep_their_digits(device, case):
+    tensors = make((3, 200_000), device, without=["residual", "input_bias"])
+    columns = {"first element 1e4": 1, "first part 1000": 8192, "mean 1000": None}[case]
+    tensors["input"][:, :columns] += float(case.split()[-1])
+    check(tensors)
+
+
 @pytest.mark.parametrize("width", [7, 768, 65537])
 def test_returned_mask_is_the_one_that_was_used(device, width):
     tensors = make((5, width), device)

@@ -13,14 +13,15 @@ from syncnorm.functional import dropout_residual_layer_norm
 BATCH_NORM_SHAPES = [
     (700, 64),  # Columns, with blocks that share a tile.
     (20001, 3),  # Rows folded within a block, and a ragged end.
-    (19, 301),  # Rows folded across tiles.
+    (131, 301),  # Rows folded across tiles.
+    (19, 301),  # Rows of elements.
     (9, 8, 7, 7),  # Small planes.
     (3, 5, 19, 21),  # Ragged planes.
     (3, 2, 99, 99),  # Ragged planes that blocks share.
     (3, 2, 64, 64),  # Whole planes.
     (0, 4, 3),
 ]
-LAYER_NORM_SHAPES = [(37, 7), (37, 96), (5, 1025), (9, 4096), (3, 12288), (2, 40_000), (0, 8)]
+LAYER_NORM_SHAPES = [(37, 7), (37, 96), (5, 1026), (9, 4096), (3, 12288), (3, 40_001), (0, 8)]
 FEATURES = [  # Activation, residual, in place, training, masked.
     (None, False, False, True, False),
     ("relu", True, False, True, False),

@@ -22,12 +22,13 @@ from .lost_channel import alarm
 from .programs import Variant
 
 _UNIT = (1,)
+assert 4 * tiling.MAX_SPANS <= TALLY
 
 
 @functools.cache
 def _kernel(name: str, variant: Variant, walk: str, device: int) -> Kernel:
     program, fields = programs.program(name, variant), programs.RECORDS[name]
-    return Kernel(program, f"{name}_{walk}", fields, tiling.THREADS, device)
+    return Kernel(program, f"{name}_{walk}", fields, tiling.THREADS, device, is_early=True)
 
 
 class CudaSteps:
@@ -47,8 +48,7 @@ class CudaSteps:
 
         sizes = layout.split(spec.shape, spec.strides)
         self.tiling = tiling.choose(*sizes, 16 // dtype.itemsize, multiprocessors(self.device))
-        assert self.tiling.splits == 1 or self.tiling.tiles <= TALLY // 4
-        self.has_spare_bits = sizes[2] != 1
+        self.has_spare_bits = layout.spare_bytes(*sizes, dtype) > 0
         # With a mask there must be scratch memory, for the tally.
         self.partial_bytes = self.tiling.partial_bytes or int(spec.types.mask is not None)
         self.variant = Variant.of(spec)

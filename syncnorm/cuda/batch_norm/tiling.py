@@ -10,6 +10,8 @@ THREADS = 256
 COLUMNS_BLOCKS = 2  # Blocks per multiprocessor. Per-lane channels need twice the registers.
 PLANES_BLOCKS = 4
 MAX_TILE_CHANNELS = 256  # Shared memory for per-channel values.
+MAX_SPANS = 1000  # Each has a counter in scratch memory.
+_FEW_ROWS = 16  # Per folded copy of a channel: too few to pay for working out its values again.
 _LINE_VECTORS = 8  # Narrower tiles waste cache lines; wider ones leave more partial sums.
 _MAX_SMALL_PLANE = 256  # Up to here, a plane's ragged ends cost more than per-lane channels.
 
@@ -30,13 +32,13 @@ class Geometry(NamedTuple):
     channels: Int32
     folded_channels: Int32  # What the tiles cover: each channel once per folded row.
     tile_channels: Int32
+    span_channels: Int32  # Whole tiles, whose partial sums one block adds up.
     width: Int32  # Threads side by side: on a row of the tile, or on one channel's planes.
     steps: Int32  # Vectors per thread, at most.
     plane_vectors: UInt32 = 0  # Planes only: the most vectors that a plane touches,
     channel_vectors: UInt32 = 0  # that, times the planes of a channel,
     magic: UInt32 = 0  # and a multiplier and shift that divide by plane_vectors.
     shift: UInt32 = 0
-    padding: UInt32 = 0
 
 
 class Tiling(NamedTuple):
@@ -66,6 +68,8 @@ def choose(outer: int, channels: int, inner: int, lanes: int, multiprocessors: i
     if inner < 4 * lanes or (inner <= _MAX_SMALL_PLANE and inner % (_LINE_VECTORS * lanes)):
         walk, blocks = "columns", multiprocessors * COLUMNS_BLOCKS
         fold = lanes // gcd(row_length, lanes)  # So many rows together start on a vector.
+        if outer <= _FEW_ROWS * fold and not _fits_a_block(fold, channels, inner, lanes):
+            fold = 1
         row_length *= fold
         tilings = _column_tilings(_ceil_div(outer, fold), fold, channels, inner, lanes)
     else:
@@ -84,7 +88,8 @@ def choose(outer: int, channels: int, inner: int, lanes: int, multiprocessors: i
         if options[-1][0] < _WAVE_US + memory_us + _SHARING_US:
             break  # The rest have larger tiles, so they must share them or take more steps.
     _, tiles, splits, (width, tile_channels, folded, steps) = min(options)
-    sizes = total, row_length, inner, channels, folded, tile_channels
+    span_channels = tile_channels * _ceil_div(channels, tile_channels * MAX_SPANS)
+    sizes = total, row_length, inner, channels, folded, tile_channels, span_channels
     return Tiling(walk, tiles, splits, Geometry(*sizes, width, _ceil_div(steps, splits), *division))
 
 
@@ -111,6 +116,11 @@ def _share_out(
     return alone, tiles, 1, tiling
 
 
+def _fits_a_block(fold: int, channels: int, inner: int, lanes: int) -> bool:
+    row_vectors, rest = divmod(fold * channels * inner, lanes)
+    return channels <= MAX_TILE_CHANNELS and row_vectors <= THREADS // 2 and not rest
+
+
 def _column_tilings(
     rows: int, fold: int, channels: int, inner: int, lanes: int
 ) -> Iterator[_Tiles]:
@@ -121,8 +131,7 @@ def _column_tilings(
     unit_channels = lanes // gcd(inner, lanes)
     unit_vectors = unit_channels * inner // lanes
     row_vectors = fold * channels * inner // lanes
-    fits_a_block = channels <= MAX_TILE_CHANNELS and row_vectors <= THREADS // 2
-    if fits_a_block and (fold > 1 or row_vectors % _LINE_VECTORS):
+    if _fits_a_block(fold, channels, inner, lanes) and (fold > 1 or row_vectors % _LINE_VECTORS):
         # Tiles would straddle cache lines. A block can take whole rows, and add up the folds.
         if fold == inner == 1:
             yield from (tiling(n, n * lanes, channels) for n in (4, 6) if row_vectors % n == 0)

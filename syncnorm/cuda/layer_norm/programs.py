@@ -1,5 +1,6 @@
 """What the layer-norm kernels are compiled for, and the structs that they take."""
 
+from math import gcd
 from typing import Annotated, NamedTuple
 
 import torch
@@ -50,6 +51,7 @@ class Backward(NamedTuple):
     grad_input: Data
     grad_residual: Data
     partials: Data
+    row_sums: Data
 
 
 class ColumnSums(NamedTuple):
@@ -94,6 +96,11 @@ class Rows(NamedTuple):
     def vectors(self) -> int:
         return -(-self.width // self.lanes)
 
+    @property
+    def pieces(self) -> int:
+        """The loads that a vector takes."""
+        return self.lanes // gcd(self.width, self.lanes) if self.aligned else self.lanes
+
     def macros(self, tiling: Tiling) -> dict[str, torch.dtype | str | float]:
         return {
             "INPUT_T": self.input,
@@ -110,8 +117,8 @@ class Rows(NamedTuple):
             "CHUNKS": tiling.chunks,
             "ROW_THREADS": tiling.row_threads,
             "BLOCK_ROWS": tiling.block_rows,
-            "LOOPED": tiling.looped,
-            "ALIGNED": self.aligned and self.width % self.lanes == 0,
+            "SEGMENTED": tiling.segmented,
+            "PIECE": self.lanes // self.pieces,
             "DROPOUT": self.dropout,
             "RMS": bool(self.rms),
         }
@@ -120,7 +127,7 @@ class Rows(NamedTuple):
 def forward_program(
     rows: Rows, bias: OptionalType, input_bias: OptionalType, return_mask: bool
 ) -> tuple[Program, Tiling]:
-    tiling = forward_tiling(rows.vectors)
+    tiling = forward_tiling(rows.vectors, rows.pieces)
     macros = rows.macros(tiling)
     macros |= {
         "BIAS_T": bias or rows.input,
@@ -139,7 +146,7 @@ def backward_program(
     """`parameters` are the types of the weight, bias and input-bias gradients that are needed."""
     needed = [index for index, dtype in enumerate(parameters) if dtype is not None]
     held = rows.output.itemsize + rows.z.itemsize, len(needed), accumulator(rows.input).itemsize
-    tiling = backward_tiling(rows.vectors, rows.lanes, *held, sm_shared_bytes)
+    tiling = backward_tiling(rows.vectors, rows.pieces, rows.lanes, *held, sm_shared_bytes)
     macros = rows.macros(tiling) | {
         "HAS_GRAD_Z": has_grad_z,
         "NEEDED_PARAMETERS": sum(1 << index for index in needed),

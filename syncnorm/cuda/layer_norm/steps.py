@@ -19,39 +19,45 @@ from ..runtime.compiler import Program
 from ..runtime.launch import Kernel, launch_stream, multiprocessors, shared_memory
 from . import programs
 from .programs import Rows
+from .tiling import Tiling
 
 _CACHED_KERNELS = 1024  # Entries are per width, and far fewer programs stand behind them.
 _UNIT = (1,)
 
 
-def _kernel(program: Program, threads: int, device: int, shared_bytes: int = 0) -> Kernel:
-    entry, fields = program.name.replace("/", "_"), programs.RECORDS[program.name]
-    return Kernel(program, entry, fields, threads, device, shared_bytes)
+def _kernel(
+    program: Program, entry: str, threads: int, device: int, shared_bytes: int = 0
+) -> Kernel:
+    fields = programs.RECORDS[program.name]
+    return Kernel(program, f"layer_norm_{entry}", fields, threads, device, shared_bytes)
 
 
 @functools.lru_cache(_CACHED_KERNELS)
 def _forward_kernel(device: int, rows: Rows, *rest: Any) -> tuple[Kernel, int]:
     program, tiling = programs.forward_program(rows, *rest)
-    return _kernel(program, tiling.threads, device), tiling.block_rows
+    return _kernel(program, "forward", tiling.threads, device), tiling.block_rows
 
 
 @functools.lru_cache(_CACHED_KERNELS)
-def _backward_kernel(
+def _backward_kernels(
     device: int, rows: Rows, has_grad_z: bool, parameters: Any
-) -> tuple[Kernel, int, int]:
+) -> tuple[Kernel | None, Kernel, Tiling]:
     program, tiling = programs.backward_program(rows, has_grad_z, parameters, shared_memory(device))
-    kernel = _kernel(program, tiling.threads, device, tiling.shared_bytes)
-    return kernel, tiling.block_rows, tiling.backward_blocks_per_sm * multiprocessors(device)
+    row_sums = _kernel(program, "row_sums", tiling.threads, device) if tiling.segmented else None
+    main = _kernel(program, "backward", tiling.threads, device, tiling.shared_bytes)
+    return row_sums, main, tiling
 
 
 @functools.cache
 def _column_sums_kernel(device: int, *types: Any) -> Kernel:
-    return _kernel(programs.column_sums_program(*types), programs.COLUMN_SUMS_THREADS, device)
+    program = programs.column_sums_program(*types)
+    return _kernel(program, "column_sums", programs.COLUMN_SUMS_THREADS, device)
 
 
 class _Backward(NamedTuple):
-    blocks: int
-    launch: Callable[..., None]
+    blocks: int  # For each segment.
+    segments: int
+    launches: tuple[Callable[..., None], ...]  # They take the same fields.
     launch_column_sums: Callable[..., None] | None  # If a parameter needs a gradient.
 
 
@@ -102,12 +108,16 @@ class CudaSteps:
 
     def _bind_backward(self, aligned: bool, has_grad_z: bool, needs: Types) -> _Backward:
         rows, parameters, column_sums = self._rows(aligned, needs.residual), needs.parameters, None
-        kernel, block_rows, most = _backward_kernel(self.device, rows, has_grad_z, parameters)
-        blocks = min(-(-self.rows // block_rows), most)
+        row_sums, main, tiling = _backward_kernels(self.device, rows, has_grad_z, parameters)
+        segments, row_blocks = tiling.segments(rows.vectors), -(-self.rows // tiling.block_rows)
+        resident = tiling.backward_blocks_per_sm * multiprocessors(self.device)
+        blocks = min(row_blocks, max(1, resident // segments))
+        grids = [(row_sums, (row_blocks * segments, 1)), (main, (segments, blocks))]
+        launches = tuple(each.bind(grid, **self.problem) for each, grid in grids if each and blocks)
         if any(parameters):
             second = _column_sums_kernel(self.device, self.dtype, parameters)
             column_sums = second.bind((-(-self.width // 32), 3), blocks=blocks, width=self.width)
-        bound = _Backward(blocks, kernel.bind((blocks, 1), **self.problem), column_sums)
+        bound = _Backward(blocks, segments, launches, column_sums)
         return self.backwards.setdefault((aligned, has_grad_z, needs), bound)
 
     def draw_seed(self) -> Tensor:
@@ -146,15 +156,18 @@ class CudaSteps:
         at = [0 if tensor is None else tensor.data_ptr() for tensor in (*incoming, *saved)]
         grad_output, grad_z, z, weight, stats, _ = at
         form = not (grad_output | grad_z | z | weight) % 16, incoming.grad_z is not None, needs
-        blocks, launch, launch_column_sums = self.backwards.get(form) or self._bind_backward(*form)
+        bound = self.backwards.get(form) or self._bind_backward(*form)
+        blocks, segments, launches, launch_column_sums = bound
 
         (shape, strides), width, empty = self.whole, (self.width,), cuda.empty
-        stream, partials = launch_stream(self.device), None
+        stream, partials, row_sums = launch_stream(self.device), None, None
         grad_input = None if needs.input is None else empty(shape, strides, needs.input)
         grad_residual = None if needs.residual is None else empty(shape, strides, needs.residual)
         if launch_column_sums is not None:
             partials = empty((3 * blocks * self.width,), _UNIT, self.accumulator)
-        if blocks:
+        if segments > 1:
+            row_sums = empty((2 * self.rows * segments,), _UNIT, self.accumulator)
+        for launch in launches:
             launch(
                 stream,
                 seed=seed,
@@ -167,6 +180,7 @@ class CudaSteps:
                 grad_input=grad_input,
                 grad_residual=grad_residual,
                 partials=partials,
+                row_sums=row_sums,
             )
         grad_weight = None if needs.weight is None else empty(width, _UNIT, needs.weight)
         grad_bias = None if needs.bias is None else empty(width, _UNIT, needs.bias)

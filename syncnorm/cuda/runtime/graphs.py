@@ -1,13 +1,13 @@
 """Memory of ours beside CUDA graphs, by calls that CuPy does not have."""
 
 import ctypes
-import functools
 import threading
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import torch
 
+from . import libcuda
 from ._cupy import runtime
 
 _SEMAPHORE_BYTES, _PINNED_BYTES = 64, 1 << 16
@@ -18,21 +18,11 @@ _libc: Any = ctypes.CDLL(None)
 _libc.malloc.restype = c_void_p
 
 
-@functools.cache
-def _driver() -> Any:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), name)(*arguments):
-        raise RuntimeError(f"{name} failed with CUDA error {status}")
-
-
 def capture_of(stream: int) -> tuple[int, c_void_p]:
     """The unique number of the capture that the stream is in, and its graph."""
     status, number, graph = c_int(), c_uint64(), c_void_p()
     results = byref(status), byref(number), byref(graph), None, None
-    _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), *results)
+    libcuda.call("cuStreamGetCaptureInfo_v2", c_void_p(stream), *results)
     return number.value, graph
 
 
@@ -54,8 +44,10 @@ class Lease:
     def give_to(self, graph: c_void_p) -> None:
         held, one = c_void_p(), c_uint(1)
         post = ctypes.cast(_libc.sem_post, c_void_p)
-        _call("cuUserObjectCreate", byref(held), self._semaphore, post, one, _NO_DESTRUCTOR_SYNC)
-        _call("cuGraphRetainUserObject", graph, held, one, _MOVE_REFERENCE)
+        libcuda.call(
+            "cuUserObjectCreate", byref(held), self._semaphore, post, one, _NO_DESTRUCTOR_SYNC
+        )
+        libcuda.call("cuGraphRetainUserObject", graph, held, one, _MOVE_REFERENCE)
 
 
 _pinned = [0, 0]  # The start and end of what is left of the last block.
@@ -72,11 +64,13 @@ def pinned_zeros(size: int) -> int:
         if _pinned[0] + size > _pinned[1]:
             runtime.setDevice(torch.cuda.current_device())  # The thread may have no context.
             mode, block = c_int(_RELAXED_CAPTURE), c_void_p()
-            _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            libcuda.call("cuThreadExchangeStreamCaptureMode", byref(mode))
             try:
-                _call("cuMemHostAlloc", byref(block), c_uint64(_PINNED_BYTES), _PORTABLE_AND_MAPPED)
+                libcuda.call(
+                    "cuMemHostAlloc", byref(block), c_uint64(_PINNED_BYTES), _PORTABLE_AND_MAPPED
+                )
             finally:
-                _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+                libcuda.call("cuThreadExchangeStreamCaptureMode", byref(mode))
             assert block.value is not None
             ctypes.memset(block, 0, _PINNED_BYTES)
             _pinned[:] = block.value, block.value + _PINNED_BYTES

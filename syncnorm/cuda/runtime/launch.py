@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,17 @@ from typing import Any
 import torch
 
 from ..._torch import cuda
+from . import libcuda
 from ._cupy import driver, runtime
 from .arguments import binder
 from .compiler import Program, cubin
 
 _INVALID_CONTEXT = 201
 _DEFAULT_STREAM, _PER_THREAD_STREAM = 0, 2
+_CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig.
+# A CUlaunchAttribute that turns on programmatic stream serialisation.
+_EARLY = ctypes.create_string_buffer(struct.pack("@I4xi60x", 6, 1))
+_EARLY_FROM = 9, 0  # The compute capability.
 
 
 class _ThreadArguments(threading.local):
@@ -23,6 +29,7 @@ class _ThreadArguments(threading.local):
     def __init__(self) -> None:
         pointer = ctypes.c_char_p()
         self.memory = pointer, ctypes.addressof(pointer)
+        self.for_ctypes = pointer, ctypes.byref(pointer)
 
 
 _arguments = _ThreadArguments()
@@ -63,6 +70,8 @@ _load_once = functools.cache(load)
 
 
 class Kernel:
+    """`is_early` is for one that calls follow_previous_kernel(): see kernels/common/launch.cuh."""
+
     def __init__(
         self,
         program: Program,
@@ -71,6 +80,7 @@ class Kernel:
         threads: int,
         device: int,
         shared_bytes: int = 0,
+        is_early: bool = False,
     ) -> None:
         module = _load_once(program, device)
         runtime.setDevice(device)  # Another thread may have loaded it, and this one has no context.
@@ -80,16 +90,15 @@ class Kernel:
             driver.funcSetAttribute(self._function, attribute, shared_bytes)
         self._record, self._device = record, device
         self._threads, self._shared_bytes = threads, shared_bytes
+        self._is_early = is_early and torch.cuda.get_device_capability(device) >= _EARLY_FROM
 
     def bind(self, grid: tuple[int, int], **fixed: Any) -> Callable[..., None]:
         """Returns `launch(stream, **fields)`, which takes by name the record's other fields."""
-        function, threads, shared, device = (
-            self._function,
-            self._threads,
-            self._shared_bytes,
-            self._device,
-        )
-        columns, rows = grid
+        start = self._early_start(*grid) if self._is_early else self._start(*grid)
+        return binder(self._record, frozenset(fixed))(start, **fixed)
+
+    def _start(self, columns: int, rows: int) -> Callable[[int, bytes], None]:
+        function, threads, shared = self._function, self._threads, self._shared_bytes
 
         def start(stream: int, packed: bytes) -> None:
             pointer, pointers = _arguments.memory
@@ -97,9 +106,28 @@ class Kernel:
             try:
                 _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
             except driver.CUDADriverError as error:
-                if error.status != _INVALID_CONTEXT:
-                    raise
-                runtime.setDevice(device)  # A new thread, such as autograd's, has no context yet.
+                self._recover(error.status)
                 _launch(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
 
-        return binder(self._record, frozenset(fixed))(start, **fixed)
+        return start
+
+    def _early_start(self, columns: int, rows: int) -> Callable[[int, bytes], None]:
+        launch, function = libcuda.function("cuLaunchKernelEx"), ctypes.c_void_p(self._function)
+        sizes = columns, rows, 1, self._threads, 1, 1, self._shared_bytes
+        pack, early = functools.partial(_CONFIG.pack, *sizes), ctypes.addressof(_EARLY)
+
+        def start(stream: int, packed: bytes) -> None:
+            pointer, pointers = _arguments.for_ctypes
+            pointer.value = packed
+            config = pack(stream, early, 1)
+            if status := launch(config, function, pointers, None):
+                self._recover(status)
+                libcuda.call("cuLaunchKernelEx", config, function, pointers, None)
+
+        return start
+
+    def _recover(self, status: int) -> None:
+        """A new thread, such as autograd's, has no context yet. Any other failure is raised."""
+        if status != _INVALID_CONTEXT:
+            raise driver.CUDADriverError(status)
+        runtime.setDevice(self._device)
