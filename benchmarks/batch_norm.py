@@ -81,7 +81,8 @@ def oracle(tensors: list[Tensor], synchronised: bool) -> list[Tensor]:
     whole, rank = x, 0
     if synchronised and dist.get_world_size() > 1:
         whole, rank = torch.cat(differentiable.all_gather(x.contiguous())), dist.get_rank()
-    normalised = torch.batch_norm(whole, None, None, None, None, True, 0.0, 1e-5, False)
+    variance, mean = torch.var_mean(whole, [0, *range(2, x.dim())], correction=0, keepdim=True)
+    normalised = (whole - mean) * (variance + 1e-5).rsqrt()
     output = (normalised.split(len(x))[rank].movedim(1, -1) * weight + bias).movedim(-1, 1)
     output = (output + residual[0]).relu() if residual else output
     return [output.detach(), *torch.autograd.grad(output, [x, *residual, weight, bias], grad)]
