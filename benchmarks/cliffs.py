@@ -1,6 +1,10 @@
-"""Looks for slow shapes, in bfloat16: random ones for batch norm, and widths for the layer norm."""
+"""Looks for slow shapes, in bfloat16: random ones for batch norm, and widths for the layer norm.
+
+Liger's layer norm is timed too, if `liger_kernel` can be imported.
+"""
 
 import functools
+import importlib.util
 import math
 import random
 from collections.abc import Callable
@@ -18,6 +22,7 @@ WIDTHS = [
     65536,
 ]  # fmt: skip
 LAYER_NORM_ELEMENTS = 2**25
+HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None
 LEAST_BYTES, MOST_BYTES = 8e6, 128e6
 LONGEST_SIDES = [(), (20_000,), (400, 400), (400, 400), (64, 128, 128)]
 
@@ -50,13 +55,20 @@ def layer_norm_times(width: int, bandwidth: float) -> dict[str, float]:
         "syncnorm": lambda x, weight, bias: dropout_residual_layer_norm(x, None, weight, bias),
         "torch": lambda x, weight, bias: F.layer_norm(x, (width,), weight, bias),
     }
+    if HAS_LIGER:
+        from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+
+        forwards["liger"] = lambda *tensors: LigerLayerNormFunction.apply(*tensors, 1e-5)
     shapes = [(LAYER_NORM_ELEMENTS // width, width)] * 2 + [(width,)] * 2
     sets = [
         [torch.randn(s, device="cuda", dtype=torch.bfloat16, requires_grad=True) for s in shapes]
         for _ in range(harness.copies(2 * LAYER_NORM_ELEMENTS))
     ]
     exact = step(forwards["torch"], *(t.detach().double().requires_grad_() for t in sets[0]))
-    harness.check(f"width {width}", step(forwards["syncnorm"], *sets[0]), exact, torch.bfloat16)
+    for name in forwards.keys() - {"torch"}:
+        harness.check(
+            f"{name}, width {width}", step(forwards[name], *sets[0]), exact, torch.bfloat16
+        )
     return {"ceiling": 5 * sets[0][0].nbytes / bandwidth} | {
         name: harness.gpu_time([functools.partial(step, forward, *each) for each in sets * 2])
         for name, forward in forwards.items()
@@ -72,7 +84,7 @@ def main() -> None:
     harness.start(options, [], print)
     bandwidth, generator = harness.bandwidth(), random.Random(options.seed)
 
-    harness.row("layer norm, GPU us", ["ceiling", "syncnorm", "torch"])
+    harness.row("layer norm, GPU us", ["ceiling", "syncnorm", "torch", *["liger"] * HAS_LIGER])
     by_width = {}
     for width in options.widths:
         by_width[width] = layer_norm_times(width, bandwidth)
