@@ -32,12 +32,8 @@ class SyncBatchNormFunction(torch.autograd.Function):
         if output is input:
             ctx.mark_dirty(input)
         ctx.save_for_backward(*saved)
-        ctx.call = (
-            plan,
-            statistics,
-            exchange,
-            layer,
-        )  # A hook that rounds would ruin the statistics.
+        # No hook sees the statistics, since one that rounds would ruin them.
+        ctx.call = plan, statistics, exchange, layer
         return output
 
     @staticmethod
@@ -54,10 +50,10 @@ class SyncBatchNormFunction(torch.autograd.Function):
             elif not needs_formulas:
                 gradient, saved = plan.admit_backward(gradient, saved)
         if needs_formulas:
-            return *formulas.backward(
-                plan, gradient, saved, statistics, needs, exchange, layer
-            ), None
-        return *plan.backward(gradient, saved, statistics, needs, exchange, layer)[0], None
+            gradients = formulas.backward(plan, gradient, saved, statistics, needs, exchange, layer)
+        else:
+            gradients, _ = plan.backward(gradient, saved, statistics, needs, exchange, layer)
+        return *gradients, None
 
 
 def _check_alone(exchange: Exchange | None) -> None:

@@ -77,10 +77,8 @@ def _run(plan: EagerPlan, inputs: Inputs, group: "Group | None", name: str | Non
     input, weight, bias, residual, _, mean, _, _ = inputs
     exchange, layer = None, 0
     if group is not None:
-        exchange, layer = (
-            exchange_of(group, plan.device, name),
-            address(weight if mean is None else mean),
-        )
+        exchange = exchange_of(group, plan.device, name)
+        layer = address(weight if mean is None else mean)
     return _apply(input, weight, bias, residual, (plan, inputs, exchange, layer))
 
 

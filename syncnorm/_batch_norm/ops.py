@@ -82,7 +82,7 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
-    return like.new_empty(0) if result is None else result
+    return like.new_empty((0,)) if result is None else result
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -179,7 +179,7 @@ class ReferenceSteps:
 
         output = input if spec.overwrites else self._empty()
         is_closed = ACTIVATIONS[options.activation or ""].is_closed if spec.saves_bits else None
-        closed = [input.new_empty(0, dtype=torch.bool)]
+        closed = [torch.empty(0, dtype=torch.bool, device=input.device)]
         added = [] if residual is None else [residual]
         for valid, x, y, *rest in self._pieces(mask, input, output, *added):
             value = channels.apply(x - channels.centre)

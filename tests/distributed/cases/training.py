@@ -207,6 +207,7 @@ def case_fsdp2_with_bfloat16_weights_and_float32_buffers(job):
     exact, grads = expect(layer, parts)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     fully_shard(layer, mesh=init_device_mesh(job.device.type, (job.ranks,)), mp_policy=policy)
+    layer.set_force_sum_reduction_for_comms(True)  # Asked for an average, gloo in torch 2.8 sums.
     output = layer(parts[job.rank])
     output.backward(grads[job.rank])
     assert output.dtype == torch.bfloat16 and layer.running_var.dtype == torch.float32
