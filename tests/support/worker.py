@@ -36,6 +36,7 @@ def main(path, folder, *names):
     torch.backends.cudnn.allow_tf32 = False
     sys.path.append(str(Path(path).parent))
     module = importlib.import_module(Path(path).stem)
+    gc.freeze()  # The collection after each case need not look through the imports.
     with join(timeout=150) as device:
         rank, ranks = dist.get_rank(), dist.get_world_size()
         store = store_of(dist.group.WORLD)
