@@ -1,7 +1,7 @@
 // Batch norm, forward, after the all-reduce: activation(norm(input) + residual), and the
 // running statistics.
 #include "batch_norm/channel.cuh"
-#include "batch_norm/mask.cuh"
+#include "batch_norm/entries.cuh"
 #include "common/launch.cuh"
 #include "exchange/ticket.cuh"
 
@@ -59,16 +59,16 @@ DEVICE Affine prepare_channel(const Arguments& a, int c, bool is_owner) {
   return channel.affine();
 }
 
-template <class Walk>
+template <class Mask>
 struct Loaded {
   Elements input, residual;
-  typename Mask<Walk>::Fetched mask;
+  typename Mask::Fetched mask;
 };
 
-template <class Walk>
+template <class Walk, class Mask>
 DEVICE void affine(const Arguments& a) {
   const Walk walk(a.geometry);
-  const Mask<Walk> mask{walk, a.mask};
+  const Mask mask{walk, a.mask};
   const Acc negative_slope = a.layer.negative_slope;
   Affine affines[Walk::kSlots];
   follow_previous_kernel();
@@ -77,7 +77,7 @@ DEVICE void affine(const Arguments& a) {
   traverse<kResidual ? 2 : 1, Order::kBackwards>(
       walk, all_aligned(a.input, a.residual, a.output),
       [&](const Position& at) {
-        Loaded<Walk> loaded = {at.load<Cache::kKeep>(a.input)};
+        Loaded<Mask> loaded = {at.load<Cache::kKeep>(a.input)};
         if (kResidual) loaded.residual = at.load<Cache::kStream>(a.residual);
         loaded.mask = mask.load(at);
         return loaded;
@@ -86,7 +86,7 @@ DEVICE void affine(const Arguments& a) {
         share_by_channel(walk, affines,
                          [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner); });
       },
-      [&](const Position& at, const Loaded<Walk>& loaded) {
+      [&](const Position& at, const Loaded<Mask>& loaded) {
         Acc output[kLanes];
         unsigned open = 0;
 #pragma unroll

@@ -1,7 +1,7 @@
 // Batch norm, backward, after the all-reduce. With g the gradient at the activation's input:
 // grad_input = weight * inv_std * (g - mean(g) - normalised * mean(g * normalised)).
 #include "batch_norm/channel.cuh"
-#include "batch_norm/mask.cuh"
+#include "batch_norm/entries.cuh"
 #include "common/launch.cuh"
 #include "exchange/ticket.cuh"
 
@@ -33,16 +33,16 @@ DEVICE Coefficients prepare_channel(const Arguments& a, int c) {
           Acc(per_deviation)};
 }
 
-template <class Walk>
+template <class Mask>
 struct Loaded {
   Elements grad_output, saved;
-  typename Mask<Walk>::Fetched mask;
+  typename Mask::Fetched mask;
 };
 
-template <class Walk>
+template <class Walk, class Mask>
 DEVICE void backward_data(const Arguments& a) {
   const Walk walk(a.geometry);
-  const Mask<Walk> mask{walk, a.mask};
+  const Mask mask{walk, a.mask};
   const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
   Coefficients coefficients[Walk::kSlots];
   follow_previous_kernel();
@@ -51,7 +51,7 @@ DEVICE void backward_data(const Arguments& a) {
   traverse<2, Order::kBackwards>(
       walk, all_aligned(a.grad_output, a.saved, a.grad_input),
       [&](const Position& at) {
-        Loaded<Walk> loaded = {at.load<Cache::kStream>(a.grad_output)};
+        Loaded<Mask> loaded = {at.load<Cache::kStream>(a.grad_output)};
         // Not needed again either, but streaming both is 1% slower.
         if (kTraining || kHasActivation) loaded.saved = at.load<Cache::kKeep>(a.saved);
         loaded.mask = mask.load(at);
@@ -60,7 +60,7 @@ DEVICE void backward_data(const Arguments& a) {
       [&] {
         share_by_channel(walk, coefficients, [&](int c, int, bool) { return prepare_channel(a, c); });
       },
-      [&](const Position& at, const Loaded<Walk>& loaded) {
+      [&](const Position& at, const Loaded<Mask>& loaded) {
         Acc grad_input[kLanes];
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) {

@@ -2,7 +2,7 @@
 // this rank's sums of g and g * normalised, which are also its bias and weight gradients.
 #include "batch_norm/channel.cuh"
 #include "batch_norm/channel_sums.cuh"
-#include "batch_norm/mask.cuh"
+#include "batch_norm/entries.cuh"
 #include "common/launch.cuh"
 #include "exchange/ticket.cuh"
 
@@ -24,21 +24,23 @@ struct Arguments {
 
 constexpr bool kReadsResidual = kResidual && kHasActivation && !kPiecewise;
 
-template <class Walk>
+template <class Mask>
 struct Loaded {
   Elements grad_output, saved, residual;
   unsigned open_bits;
-  typename Mask<Walk>::Fetched mask;
+  typename Mask::Fetched mask;
 };
 
-template <class Walk>
+template <class Walk, class Mask>
 DEVICE void backward_stats(const Arguments& a) {
   __shared__ Normaliser normalisers[kMaxTileChannels];
   const Walk walk(a.geometry);
-  const Mask<Walk> mask{walk, a.mask};
+  const Mask mask{walk, a.mask};
   const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
   Affine affines[Walk::kSlots];
   Pair<Acc> sums[Walk::kSlots] = {};
+  prefetch_start(walk, a.saved);
+  prefetch_start(walk, a.grad_output);
   follow_previous_kernel();
   a.ticket.write(kBackward, a.geometry.channels);
 
@@ -46,7 +48,7 @@ DEVICE void backward_stats(const Arguments& a) {
       walk, all_aligned(a.grad_output, a.saved, a.residual, a.grad_residual),
       [&](const Position& at) {
         constexpr Cache kGradient = kResidual ? Cache::kStream : Cache::kKeep;
-        Loaded<Walk> loaded = {at.load<kGradient>(a.grad_output), at.load<Cache::kKeep>(a.saved)};
+        Loaded<Mask> loaded = {at.load<kGradient>(a.grad_output), at.load<Cache::kKeep>(a.saved)};
         if (kResidual && kPiecewise && at.lanes) loaded.open_bits = a.open_bits[at.bits_index];
         if (kReadsResidual) loaded.residual = at.load<Cache::kStream>(a.residual);
         loaded.mask = mask.load(at);
@@ -59,7 +61,7 @@ DEVICE void backward_stats(const Arguments& a) {
           return channel.backward_affine();
         });
       },
-      [&](const Position& at, const Loaded<Walk>& loaded) {
+      [&](const Position& at, const Loaded<Mask>& loaded) {
         Acc gradient[kLanes], deviation[kLanes];
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) {

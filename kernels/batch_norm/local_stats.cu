@@ -1,6 +1,6 @@
 // Batch norm, forward, before the all-reduce: this rank's sum, sum of squares and count.
 #include "batch_norm/channel_sums.cuh"
-#include "batch_norm/mask.cuh"
+#include "batch_norm/entries.cuh"
 #include "common/launch.cuh"
 #include "common/shifted_sums.cuh"
 #include "exchange/ticket.cuh"
@@ -43,30 +43,31 @@ DEVICE ShiftedSums<Acc> sum_over_block(const Tile<Walk>& tile, const ShiftedSums
   return {centre, moved.first, moved.second, total.second};
 }
 
-template <class Walk>
+template <class Mask>
 struct Loaded {
   Elements input;
-  typename Mask<Walk>::Fetched mask;
+  typename Mask::Fetched mask;
 };
 
-template <class Walk>
+template <class Walk, class Mask>
 DEVICE void local_stats(const Arguments& a) {
   const Geometry& g = a.geometry;
   const Walk walk(g);
-  const Mask<Walk> mask{walk, a.mask};
+  const Mask mask{walk, a.mask};
   ShiftedSums<Acc> shifted[Walk::kSlots];
+  prefetch_start(walk, a.input);
   follow_previous_kernel();
   a.ticket.write(kForward, a.geometry.channels);
 
   traverse<1, Order::kForwards>(
       walk, all_aligned(a.input),
-      [&](const Position& at) { return Loaded<Walk>{at.load<Cache::kKeep>(a.input), mask.load(at)}; },
+      [&](const Position& at) { return Loaded<Mask>{at.load<Cache::kKeep>(a.input), mask.load(at)}; },
       [&] {
         if (a.num_batches_tracked && (blockIdx.x | blockIdx.y | threadIdx.x) == 0)
           atomicAdd(reinterpret_cast<uint64*>(a.num_batches_tracked), 1ull);
         if (kMasked) count_valid(a.mask, g.total / g.channels, a.tally, a.sums + 2 * int64(g.channels));
       },
-      [&](const Position& at, const Loaded<Walk>& loaded) {
+      [&](const Position& at, const Loaded<Mask>& loaded) {
         const Elements& x = loaded.input;
         const unsigned valid = mask.valid(loaded.mask);
         // Under a mask, each slot may start at another vector.

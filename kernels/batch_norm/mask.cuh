@@ -1,7 +1,7 @@
 // Which elements count. The mask is a dense [outer][inner] array of bytes, shared by all channels.
 //
 // load() only fetches, so that it can be in flight beside the tensors' loads, and valid() makes a
-// bit for each lane of what it fetched. Without a mask both compile to nothing.
+// bit for each lane of what it fetched.
 #pragma once
 #include "common/reduce.cuh"
 #include "batch_norm/walk.cuh"
@@ -10,18 +10,32 @@ constexpr bool kMasked = MASKED;
 
 using Byte = unsigned char;
 
-template <class Walk>
+struct NoMask {
+  struct Fetched {};
+
+  template <class Walk>
+  DEVICE NoMask(const Walk&, const Byte*) {}
+  DEVICE Fetched load(const Position&) const { return {}; }
+  DEVICE unsigned valid(Fetched) const { return Elements::kAllLanes; }
+};
+
+// With kOneLoad, a single load fetches all the flags of a vector.
+template <class Walk, bool kOneLoad>
 struct Mask;
 
-template <>
-struct Mask<Columns> {
+template <bool kOneLoad>
+struct Mask<Columns, kOneLoad> {
   using Fetched = unsigned;
 
   const Geometry& g;
   const Byte* start;  // The flags of the sample in which the thread's first vector begins.
   int64 stride;
   int channel, within;  // Of the first lane.
-  bool is_one_flag;     // All lanes are channels of one position.
+
+  // All lanes are then channels of one position.
+  static DEVICE bool takes_one_load(const Geometry& g, const Byte*) {
+    return g.inner == 1 && g.channels % kLanes == 0;
+  }
 
   DEVICE Mask(const Columns& walk, const Byte* flags) : g(walk.g) {
     const int64 plane = walk.start / g.inner, sample = plane / g.channels;
@@ -29,13 +43,11 @@ struct Mask<Columns> {
     stride = walk.stride / g.channels;
     channel = plane - sample * g.channels;
     within = walk.start - plane * g.inner;
-    is_one_flag = g.inner == 1 && channel + kLanes <= g.channels;
   }
 
   DEVICE Fetched load(const Position& at) const {
-    if (!kMasked) return 0;
     const Byte* flags = start + at.step * stride;
-    if (is_one_flag) return *flags;
+    if (kOneLoad) return *flags;
     unsigned bits = 0;
     int c = channel, i = within;
 #pragma unroll
@@ -50,25 +62,26 @@ struct Mask<Columns> {
   }
 
   DEVICE unsigned valid(Fetched fetched) const {
-    return !kMasked || (is_one_flag && fetched) ? Elements::kAllLanes : fetched;
+    return kOneLoad && fetched ? Elements::kAllLanes : fetched;
   }
 };
 
-template <bool kRagged>
-struct Mask<Planes<kRagged>> {
+template <bool kRagged, bool kOneLoad>
+struct Mask<Planes<kRagged>, kOneLoad> {
   using Fetched = uint2;  // A byte for each lane.
 
   const Planes<kRagged>& walk;
   const Byte* flags;
 
+  static DEVICE bool takes_one_load(const Geometry&, const Byte* flags) {
+    return !kRagged && kLanes >= 4 && reinterpret_cast<uint64>(flags) % kLanes == 0;
+  }
+
   DEVICE Fetched load(const Position& at) const {
-    if (!kMasked) return {};
     const int64 sample = walk.sample(at.step), inner = walk.g.inner;
     const Byte* mine = flags + sample * inner + (at.offset - walk.plane_start(sample));
-    if (!kRagged && reinterpret_cast<uint64>(flags) % kLanes == 0) {
-      if (kLanes == 8) return *reinterpret_cast<const uint2*>(mine);
-      if (kLanes == 4) return {*reinterpret_cast<const unsigned*>(mine), 0};
-    }
+    if (kOneLoad && kLanes == 8) return *reinterpret_cast<const uint2*>(mine);
+    if (kOneLoad) return {*reinterpret_cast<const unsigned*>(mine), 0};
     Fetched bytes = {};
 #pragma unroll
     for (int j = 0; j < kLanes; ++j)
@@ -79,7 +92,7 @@ struct Mask<Planes<kRagged>> {
   DEVICE unsigned valid(Fetched bytes) const {
     // The product gathers the lowest bit of each byte in the top one.
     const auto bits = [](unsigned word) { return __vsetne4(word, 0) * 0x01020408u >> 24; };
-    return !kMasked ? Elements::kAllLanes : kLanes == 8 ? bits(bytes.x) | bits(bytes.y) << 4 : bits(bytes.x);
+    return kLanes == 8 ? bits(bytes.x) | bits(bytes.y) << 4 : bits(bytes.x);
   }
 };
 

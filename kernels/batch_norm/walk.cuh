@@ -198,30 +198,43 @@ DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare,
     return walk.at(kOrder == Order::kForwards ? i : whole - 1 - i, true);
   };
   decltype(load(at(0))) held[kDepth];
-  const auto fetch = [&](int first, int k) {
-    if (first + k < whole) held[k] = load(at(first + k));
-  };
-
 #pragma unroll
-  for (int k = 0; k < kDepth; ++k) fetch(0, k);
+  for (int k = 0; k < kDepth; ++k)
+    if (k < whole) held[k] = load(at(k));
   prepare();
-  for (int first = 0; first < whole; first += kDepth) {
+
+  const auto batch = [&](int first, bool is_far_from_end) {
 #pragma unroll
     for (int part = 0; part < kDepth; part += kRefill) {
 #pragma unroll
       for (int k = part; k < part + kRefill; ++k)
-        if (first + k < whole) use(at(first + k), held[k]);
+        if (is_far_from_end || first + k < whole) use(at(first + k), held[k]);
 #pragma unroll
-      for (int k = part; k < part + kRefill; ++k) fetch(first + kDepth, k);
+      for (int k = part; k < part + kRefill; ++k)
+        if (is_far_from_end || first + kDepth + k < whole) held[k] = load(at(first + kDepth + k));
     }
     settle();
-  }
+  };
+  // The main loop has no conditions, as a load behind a branch waits for all those before it.
+  int first = 0;
+#pragma unroll 1
+  for (; first + 2 * kDepth <= whole; first += kDepth) batch(first, true);
+#pragma unroll 1
+  for (; first < whole; first += kDepth) batch(first, false);
 #pragma unroll 1
   for (int step = whole; step < walk.steps; ++step) {
     const Position position = walk.at(step, false);
     use(position, load(position));
     settle();
   }
+}
+
+// Starts a thread's first vectors on their way to L2, which is safe while the kernel before runs.
+template <class Walk>
+DEVICE void prefetch_start(const Walk& walk, const T* tensor) {
+#pragma unroll
+  for (int step = 0; step < 4; ++step)
+    if (step < walk.steps) prefetch(tensor + min(walk.at(step, true).offset, walk.g.total - 1));
 }
 
 // One thread per channel of the tile calls make(channel, place in the tile, is_owner), and every
@@ -237,13 +250,3 @@ DEVICE void share_by_channel(const Walk& walk, Value (&mine)[Walk::kSlots], Make
   __syncthreads();
   walk.for_slots([&](int slot, int place) { mine[slot] = table[place]; });
 }
-
-#define KERNEL(step, walk, Walk, blocks_per_sm)                         \
-  extern "C" __global__ void __launch_bounds__(kThreads, blocks_per_sm) \
-      syncnorm_##step##_##walk(const Arguments a) { step<Walk>(a); }
-
-// All walks are compiled together, so that a new shape never needs the compiler.
-#define KERNEL_FOR_EACH_WALK(step)                   \
-  KERNEL(step, columns, Columns, COLUMNS_BLOCKS)     \
-  KERNEL(step, planes, Planes<false>, PLANES_BLOCKS) \
-  KERNEL(step, ragged_planes, Planes<true>, PLANES_BLOCKS)

@@ -3,8 +3,8 @@
 #include "common/vector.cuh"
 
 // Waits until the kernel before has ended and its writes can be seen, and then lets the next one
-// start. A kernel that is launched early must call this before it touches global memory, and
-// must not use __ldg, which the compiler may move ahead of the wait.
+// start. A kernel that is launched early must call this before it reads or writes global
+// memory, and must not use __ldg, which the compiler may move ahead of the wait.
 //
 // A kernel that waits for other ranks must not let the next one start, whose blocks would take the
 // multiprocessors that those ranks' collectives need. Neither ours nor NCCL's does.

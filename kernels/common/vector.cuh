@@ -146,6 +146,8 @@ struct Vector {
   }
 };
 
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // The mask of the first `count` of N lanes, for any count.
 template <int N, class Count>
 DEVICE unsigned first_lanes(Count count) {
