@@ -119,9 +119,9 @@ struct Vector {
       if (lanes >> j & 1) to[j] = values[j];
   }
 
-  // In pieces of kPiece elements, which start kStride apart: those that start below `end`.
-  template <int kPiece, int kStride>
-  static DEVICE Vector load_pieces(const T* from, int end) {
+  // In pieces of kPiece elements, which start kStride apart: those for which has(first lane).
+  template <int kPiece, int kStride, class Has>
+  static DEVICE Vector load_pieces(const T* from, Has has) {
     using Part = typename WordOf<sizeof(T) * kPiece>::Type;
     constexpr int kParts = sizeof(T) * kPiece / sizeof(Part);
     Part parts[N / kPiece][kParts] = {};
@@ -129,20 +129,20 @@ struct Vector {
     for (int p = 0; p < N / kPiece; ++p)
 #pragma unroll
       for (int i = 0; i < kParts; ++i)
-        if (p * kStride < end) parts[p][i] = reinterpret_cast<const Part*>(from + p * kStride)[i];
+        if (has(p * kPiece)) parts[p][i] = reinterpret_cast<const Part*>(from + p * kStride)[i];
     Vector v;
     memcpy(v.units, parts, sizeof(parts));
     return v;
   }
 
-  template <int kPiece, int kStride>
-  DEVICE void store_pieces(T* to, int end) const {
+  template <int kPiece, int kStride, class Has>
+  DEVICE void store_pieces(T* to, Has has) const {
     typename WordOf<sizeof(T) * kPiece>::Type parts[N / kPiece];
     static_assert(sizeof(parts) == sizeof(units));
     memcpy(parts, units, sizeof(parts));
 #pragma unroll
     for (int p = 0; p < N / kPiece; ++p)
-      if (p * kStride < end) *reinterpret_cast<decltype(+parts)>(to + p * kStride) = parts[p];
+      if (has(p * kPiece)) *reinterpret_cast<decltype(+parts)>(to + p * kStride) = parts[p];
   }
 };
 

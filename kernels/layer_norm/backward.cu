@@ -1,7 +1,7 @@
 // Gradients of the fused layer norm. A block takes one segment (blockIdx.x) of rows in turn, and
-// leaves its sums for the parameter gradients to column_sums. Where a row has several segments,
-// row_sums runs first.
-#include "layer_norm/row.cuh"
+// leaves its sums for the parameter gradients to column_sums. Where a row has several segments and
+// no cluster holds them, row_sums runs first.
+#include "layer_norm/cluster.cuh"
 
 // The two gradients are null if they are not needed.
 struct Arguments {
@@ -75,7 +75,7 @@ DEVICE void flush(const Arguments& a, int segment, ColumnSums& sums) {
 template <class T>
 DEVICE void prefetch(const T* matrix, const Place& place) {
   const int ahead = place.vector - place.column;
-  if (place.left > 0 && ahead < place.left) asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix + place.offset + ahead));
+  if (place.left > 0 && ahead < place.left) prefetch(matrix + place.offset + ahead);
 }
 
 // A thread's share of one segment of a row.
@@ -106,18 +106,18 @@ struct Segment {
     const Chunk<Weight> weight = place(k).template load_parameter<HAS_WEIGHT>(a.weight);
 #pragma unroll
     for (int j = 0; j < kLanes; ++j)
-      visit(j, (Acc(z[k][j]) - mean) * rstd, Acc(grad_output[k][j]) * gain(weight, j));
+      if (place(k).may_have(j)) visit(j, (Acc(z[k][j]) - mean) * rstd, Acc(grad_output[k][j]) * gain(weight, j));
   }
 
-  // Of g and g * normalised, over the whole segment.
-  DEVICE Pair<Acc> sums(int turn) {
+  // Of g and g * normalised, over the thread's share.
+  DEVICE Pair<Acc> sums() {
     Pair<Acc> mine = {};
 #pragma unroll
     for (int k = 0; k < kChunks; ++k) {
       for_lanes(k, [&](int, Acc normalised, Acc g) { mine += {g, g * normalised}; });
       if (kChunks > 2) forget_unpacked(grad_output[k]), forget_unpacked(z[k]);
     }
-    return row_sum(mine, turn);
+    return mine;
   }
 };
 
@@ -127,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     syncnorm_layer_norm_row_sums(const Arguments a) {
   const unsigned block = gridDim.x - 1 - blockIdx.x, segments = (a.problem.width - 1) / kSegment + 1;
   const int64 row = int64(block / segments) * kBlockRows + threadIdx.x / kRowThreads;
-  const Pair<Acc> sums = Segment<Cache::kKeep>(a, row, block % segments).sums(0);
+  const Pair<Acc> sums = row_sum(Segment<Cache::kKeep>(a, row, block % segments).sums(), 0);
   if (row < a.problem.rows && threadIdx.x % kRowThreads == 0) a.row_sums[row * segments + block % segments] = sums;
 }
 #endif
@@ -138,13 +138,14 @@ DEVICE Pair<Acc> sum_segments(const Arguments& a, int64 row) {
   return lane_sum(strided_sum<1>(threadIdx.x % kWarp, row < a.problem.rows ? gridDim.x : 0, kWarp, term), kWarp);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
+extern "C" __global__ void IN_CLUSTERS __launch_bounds__(kThreads, BLOCKS_PER_SM)
     syncnorm_layer_norm_backward(const Arguments a) {
   const Problem& problem = a.problem;
-  const int index = kSegmented ? blockIdx.x : 0;
+  const int index = kSegmented || kCluster > 1 ? blockIdx.x : 0;
   const int64 stride = int64(gridDim.y) * kBlockRows;
   const Acc share = problem.share;
   ColumnSums sums;
+  Cluster cluster;
   const uint64 seed = kDropout ? *problem.seed : 0;
 
   int turn = 0;
@@ -159,14 +160,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
       prefetch(a.z, next);
       if (HAS_GRAD_Z) prefetch(a.grad_z, next);
     }
-    Pair<Acc> means = kSegmented ? sum_segments(a, row) : segment.sums(turn ^= 1);
+    Pair<Acc> means;
+    if constexpr (kSegmented) means = sum_segments(a, row);
+    else if constexpr (kCluster > 1) means = cluster.sum(segment.sums());
+    else means = row_sum(segment.sums(), turn ^= 1);
     means = {kRms ? 0 : means.first * share, means.second * share};
 
 #pragma unroll
     for (int k = 0; k < kChunks; ++k) {
       const Place place = segment.place(k);
       const Chunk<Z> from_z = place.load<HAS_GRAD_Z>(a.grad_z);
-      Acc gradient[kLanes];
+      Acc gradient[kLanes] = {};
       segment.for_lanes(k, [&](int j, Acc normalised, Acc g) {
         gradient[j] = (g - means.first - normalised * means.second) * segment.rstd;
         if (HAS_GRAD_Z) gradient[j] += Acc(from_z[j]);

@@ -20,24 +20,33 @@ struct Arguments {
   double eps;
 };
 
+// A part of a row. All but the last are full.
+struct Segment {
+  int64 row;
+  int index;
+  bool is_full;
+
+  DEVICE Place place(const Arguments& a, int chunk) const { return Place(a.problem, row, index, chunk, is_full); }
+};
+
 // Computes a segment of z, rounded to its type: backward must normalise the very same values.
 template <bool kIsFirst>
-DEVICE void compute_z(const Arguments& a, int64 row, int segment, Chunk<Z> (&z)[kChunks]) {
+DEVICE void compute_z(const Arguments& a, const Segment& segment, Chunk<Z> (&z)[kChunks]) {
   constexpr Cache kCache = kSegmented && kIsFirst ? Cache::kKeep : Cache::kStream;
   Chunk<Input> input[kChunks];
   Chunk<Residual> residual[kChunks];
 #pragma unroll
   for (int k = 0; k < kChunks; ++k) {
-    const Place place(a.problem, row, segment, k);
+    const Place place = segment.place(a, k);
     input[k] = place.load<true, kCache>(a.input);
     residual[k] = place.load<HAS_RESIDUAL, kCache>(a.residual);
   }
   const uint64 seed = kDropout ? *a.problem.seed : 0;
-  const Acc scale = scale_of(a.problem, row);
+  const Acc scale = scale_of(a.problem, segment.row);
   __syncwarp();  // Keeps the loads together: the assembler would delay each until its use.
 #pragma unroll
   for (int k = 0; k < kChunks; ++k) {
-    const Place place(a.problem, row, segment, k);
+    const Place place = segment.place(a, k);
     const Chunk<InputBias> input_bias = place.load_parameter<HAS_INPUT_BIAS>(a.input_bias);
     Acc values[kLanes];
 #pragma unroll
@@ -58,10 +67,10 @@ DEVICE void compute_z(const Arguments& a, int64 row, int segment, Chunk<Z> (&z)[
 
 // Calls visit(place, chunk) for the chunks of a segment that lie in the row.
 template <class Visit>
-DEVICE void for_chunks(const Arguments& a, int64 row, int segment, Chunk<Z> (&z)[kChunks], Visit visit) {
+DEVICE void for_chunks(const Arguments& a, const Segment& segment, Chunk<Z> (&z)[kChunks], Visit visit) {
 #pragma unroll
   for (int k = 0; k < kChunks; ++k) {
-    const Place place(a.problem, row, segment, k);
+    const Place place = segment.place(a, k);
     if (kChunks > 2) forget_unpacked(z[k]);
     if (place.has(0)) visit(place, z[k]);
   }
@@ -69,21 +78,22 @@ DEVICE void for_chunks(const Arguments& a, int64 row, int segment, Chunk<Z> (&z)
 
 // Calls visit(value) for each of a segment's values.
 template <class Visit>
-DEVICE void for_values(const Arguments& a, int64 row, int segment, Chunk<Z> (&z)[kChunks], Visit visit) {
-  for_chunks(a, row, segment, z, [&](const Place& place, const Chunk<Z>& chunk) {
+DEVICE void for_values(const Arguments& a, const Segment& segment, Chunk<Z> (&z)[kChunks], Visit visit) {
+  for_chunks(a, segment, z, [&](const Place& place, const Chunk<Z>& chunk) {
 #pragma unroll
     for (int j = 0; j < kLanes; ++j)
       if (place.has(j)) visit(Acc(chunk[j]));
   });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     syncnorm_layer_norm_forward(const Arguments a) {
   // Last rows first: the kernel before left those in L2, and the one after starts with the first.
   const int64 row = int64(gridDim.x - 1 - blockIdx.x) * kBlockRows + threadIdx.x / kRowThreads;
-  const int last = kSegmented ? (a.problem.width - 1) / kSegment : 0;
+  if (kBlockRows == 1) __builtin_assume(row < a.problem.rows);
+  const Segment last = {row, kSegmented ? (a.problem.width - 1) / kSegment : 0, false};
   const Acc share = a.problem.share;
-  const auto mean_of = [&](Acc mine) { return kRms ? 0 : row_sum({mine, 0}, 0).first * share; };
+  const auto mean_of = [&](Acc mine) { return kRms ? 0 : row_sum(mine, 0) * share; };
   Chunk<Z> z[kChunks];
 
   // The mean of the deviations is what rounding took from the mean: it makes constant rows exact.
@@ -91,19 +101,22 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   Pair<Acc> sums = {};
   if constexpr (kSegmented) {
     ShiftedSums<Acc> mine;
-    for (int segment = 0; segment <= last; ++segment) {
-      compute_z<true>(a, row, segment, z);
-      if (!kRms && segment == 0) mine.shift = z[0][0];
-      for_values(a, row, segment, z, [&](Acc value) { mine.add(value); });
+    const auto add = [&](const Segment& segment) {
+      compute_z<true>(a, segment, z);
+      if (!kRms && segment.index == 0) mine.shift = z[0][0];
+      for_values(a, segment, z, [&](Acc value) { mine.add(value); });
       if (!kRms) mine.recentre();
-    }
+    };
+#pragma unroll 1
+    for (int index = 0; index < last.index; ++index) add({row, index, true});
+    add(last);
     centre = mean_of(mine.shift * mine.count);
     sums = mine.around(centre);
   } else {
-    compute_z<true>(a, row, 0, z);
-    for_values(a, row, 0, z, [&](Acc value) { centre += value; });
+    compute_z<true>(a, last, z);
+    for_values(a, last, z, [&](Acc value) { centre += value; });
     centre = mean_of(centre);
-    for_values(a, row, 0, z, [&](Acc value) { sums += {value - centre, (value - centre) * (value - centre)}; });
+    for_values(a, last, z, [&](Acc value) { sums += {value - centre, (value - centre) * (value - centre)}; });
   }
   sums = row_sum(sums, 1);
   const Acc remainder = kRms ? 0 : sums.first * share;
@@ -115,24 +128,28 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     a.stats[a.problem.rows + row] = rstd;
   }
 
-  // Backwards: the last segment is still in registers, and those before it are the likeliest in L2.
-  for (int segment = last; segment >= 0; --segment) {
-    if (segment < last && a.z) {
+  const auto normalise = [&](const Place& place, const Chunk<Z>& chunk) {
+    const Chunk<Weight> weight = place.load_parameter<HAS_WEIGHT>(a.weight);
+    const Chunk<Bias> bias = place.load_parameter<HAS_BIAS>(a.bias);
+    Acc output[kLanes];
 #pragma unroll
-      for (int k = 0; k < kChunks; ++k) z[k] = Place(a.problem, row, segment, k).load(a.z);
-    } else if (segment < last) {
-      compute_z<false>(a, row, segment, z);
+    for (int j = 0; j < kLanes; ++j) {
+      const Acc normalised = fma(Acc(chunk[j]) - centre, rstd, -remainder * rstd);
+      output[j] = normalised * gain(weight, j) + Acc(bias[j]);
     }
-    for_chunks(a, row, segment, z, [&](const Place& place, const Chunk<Z>& chunk) {
-      const Chunk<Weight> weight = place.load_parameter<HAS_WEIGHT>(a.weight);
-      const Chunk<Bias> bias = place.load_parameter<HAS_BIAS>(a.bias);
-      Acc output[kLanes];
+    place.store(a.output, Chunk<Output>::of(output));
+  };
+  // Backwards: the last segment is still in registers, and those before it are the likeliest in L2.
+  for_chunks(a, last, z, normalise);
+#pragma unroll 1
+  for (int index = last.index - 1; index >= 0; --index) {
+    const Segment segment = {row, index, true};
+    if (a.z) {
 #pragma unroll
-      for (int j = 0; j < kLanes; ++j) {
-        const Acc normalised = fma(Acc(chunk[j]) - centre, rstd, -remainder * rstd);
-        output[j] = normalised * gain(weight, j) + Acc(bias[j]);
-      }
-      place.store(a.output, Chunk<Output>::of(output));
-    });
+      for (int k = 0; k < kChunks; ++k) z[k] = segment.place(a, k).load(a.z);
+    } else {
+      compute_z<false>(a, segment, z);
+    }
+    for_chunks(a, segment, z, normalise);
   }
 }

@@ -1,7 +1,7 @@
 // How the threads of a layer-norm kernel hold a row, and what both directions share.
 //
-// kRowThreads threads hold a segment of a row in registers, kChunks vectors each. Unless
-// kSegmented, one segment is the whole row, and memory is read once.
+// kRowThreads threads hold a segment of a row in registers, kChunks vectors each. Mostly that is
+// the whole row. Unless kSegmented, all segments are held at once, and memory is read once.
 #pragma once
 #include "layer_norm/dropout.cuh"
 #include "common/reduce.cuh"
@@ -20,6 +20,7 @@ constexpr int kBlockRows = BLOCK_ROWS;
 constexpr int kThreads = kRowThreads * kBlockRows;
 constexpr int kSegment = kRowThreads * kChunks * kLanes;
 constexpr bool kSegmented = SEGMENTED;
+constexpr int kLeastColumns = LEAST_COLUMNS, kMostColumns = MOST_COLUMNS;  // Of any segment.
 constexpr bool kDropout = DROPOUT;
 constexpr bool kRms = RMS;
 
@@ -56,22 +57,32 @@ DEVICE int column_of(unsigned thread, int lane) {
 struct Place {
   int64 row, offset;
   int column, left;  // Of the first lane, and the columns from there on.
+  int least, most;   // Bounds on `left` that the compiler knows, which spare most lanes a test.
+  bool is_in_tensor;
   int vector;        // The first column that it would hold if rows were aligned.
 
-  DEVICE Place(const Problem& problem, int64 row, int segment, int chunk) : row(row) {
-    const int first = segment * kSegment + chunk * kRowThreads * kLanes;
-    column = first + column_of(threadIdx.x % kRowThreads, 0);
-    vector = first + threadIdx.x % kRowThreads * kLanes;
+  DEVICE Place(const Problem& problem, int64 row, int segment, int chunk, bool is_full = false) : row(row) {
+    const int first = chunk * kRowThreads * kLanes;
+    column = segment * kSegment + first + column_of(threadIdx.x % kRowThreads, 0);
+    vector = segment * kSegment + first + threadIdx.x % kRowThreads * kLanes;
     offset = row * problem.width + column;
-    left = row < problem.rows ? problem.width - column : 0;
+    is_in_tensor = row < problem.rows;
+    left = is_in_tensor ? problem.width - column : 0;
+    least = (is_full ? kSegment : kLeastColumns) - first - column_of(kRowThreads - 1, 0);
+    most = kMostColumns - first;
   }
 
-  DEVICE bool has(int lane) const { return lane / kPiece * kStride < left; }
+  DEVICE bool may_have(int lane) const { return lane / kPiece * kStride < most; }
+
+  DEVICE bool has(int lane) const {
+    const int piece = lane / kPiece * kStride;
+    return piece < least ? is_in_tensor : may_have(lane) && piece < left;
+  }
 
   template <Cache kCache, class T>
   DEVICE Chunk<T> read(const T* base, int64 index) const {
     if constexpr (kAligned) return has(0) ? Chunk<T>::template load<kCache>(base + index) : Chunk<T>{};
-    else return Chunk<T>::template load_pieces<kPiece, kStride>(base + index, left);
+    else return Chunk<T>::template load_pieces<kPiece, kStride>(base + index, [&](int j) { return has(j); });
   }
 
   template <bool kExists = true, Cache kCache = Cache::kStream, class T>
@@ -88,7 +99,7 @@ struct Place {
   DEVICE void store(T* matrix, const Chunk<T>& values) const {
     if (!matrix || !has(0)) return;
     if constexpr (kAligned) values.store(matrix + offset);
-    else values.template store_pieces<kPiece, kStride>(matrix + offset, left);
+    else values.template store_pieces<kPiece, kStride>(matrix + offset, [&](int j) { return has(j); });
   }
 };
 
@@ -141,16 +152,17 @@ DEVICE unsigned apply_dropout(const Problem& problem, uint64 seed, const Place& 
 
 // The sum over a row's threads, given to all of them. Calls must alternate `turn` between 0
 // and 1, which saves a second barrier.
-DEVICE Pair<Acc> row_sum(Pair<Acc> value, int turn) {
+template <class Sum>
+DEVICE Sum row_sum(Sum value, int turn) {
   value = lane_sum(value, kRowThreads);
   if constexpr (kRowThreads > kWarp) {
     constexpr int kWarps = (kRowThreads + kWarp - 1) / kWarp;
-    __shared__ Pair<Acc> by_warp[2][kBlockRows][kWarps];
-    Pair<Acc>* shared = by_warp[turn][threadIdx.x / kRowThreads];
+    __shared__ Sum by_warp[2][kBlockRows][kWarps];
+    Sum* shared = by_warp[turn][threadIdx.x / kRowThreads];
     const int lane = threadIdx.x % kWarp;
     if (lane == 0) shared[threadIdx.x % kRowThreads / kWarp] = value;
     __syncthreads();
-    if constexpr (kWarps > 8) return lane_sum(lane < kWarps ? shared[lane] : Pair<Acc>{}, kWarp);
+    if constexpr (kWarps > 8) return lane_sum(lane < kWarps ? shared[lane] : Sum{}, kWarp);
     value = shared[0];
 #pragma unroll
     for (int w = 1; w < kWarps; ++w) value += shared[w];

@@ -6,6 +6,7 @@ import oracle
 import pytest
 import torch
 from batch_norm_case import check, compare, expect, make_layer, parameter_type, random_mask
+from gpus import H100
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from oracle import FLOATS, assert_close, channels_last, random
@@ -46,13 +47,16 @@ def test_matches_oracle(device, dtype, layout, training, poisoned_memory):
 
 
 def forms_of(x):
-    """The paths through the kernels that the tensor takes on a GPU of 132 multiprocessors."""
-    walk, _, splits, g = choose(*split(x.shape, x.stride()), 16 // x.itemsize, 132)
+    """The paths through the kernels that the tensor takes on an H100."""
+    summing, writing = choose(*split(x.shape, x.stride()), 16 // x.itemsize, H100)
+    walk, _, splits, g = summing
     forms = {f"{walk}, {'shared' if splits > 1 else 'alone'}"}
     if g.row_length > g.channels * g.inner:
         forms.add(f"folded {'across tiles' if g.folded_channels > g.channels else 'in a block'}")
     if walk == "columns" and g.row_length * x.itemsize % 16:
         forms.add("rows of elements")
+    if min(g.steps, writing.geometry.steps) > 16:
+        forms.add(f"{walk}, main loop")
     if g.span_channels > g.tile_channels:
         forms.add("long spans")
     return forms | {"misaligned" if x.data_ptr() % 16 else "aligned"}
@@ -76,7 +80,7 @@ def test_random_shapes_and_strides_match_oracle(device, is_masked):
     ("shape", "dtype", "form"),
     [
         ((9, 301), torch.bfloat16, "rows of elements"),
-        ((21, 33, 7, 7), torch.bfloat16, "rows of elements"),
+        ((21, 33, 5, 5), torch.bfloat16, "rows of elements"),
         ((700, 301), torch.bfloat16, "folded across tiles"),
         ((131, 35, 3, 3), torch.bfloat16, "folded across tiles"),
         ((33, 256_001), torch.float64, "long spans"),
@@ -89,6 +93,29 @@ def test_wide_rows_that_are_not_whole_vectors(device, shape, dtype, form):
     layer = make_layer(shape[1], device, parameter_type(dtype))
     for masks in (None, [random_mask(x, threshold=-1)]):
         check(layer, [x], residuals=[residual], masks=masks, activation="relu")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_masked", [False, True], ids=["whole", "masked"])
+@pytest.mark.parametrize(
+    ("shape", "walk"),
+    [
+        ((50_001, 232), "columns"),
+        ((200_001, 65), "columns"),
+        ((9001, 96, 15), "columns"),
+        ((41, 128, 4096), "planes"),
+        ((41, 128, 4099), "ragged_planes"),
+    ],
+    ids=str,
+)
+def test_tensors_so_large_that_threads_take_many_batches(shape, walk, is_masked):
+    x, residual = (
+        random(*shape, dtype=torch.bfloat16, device="cuda", seed=seed) for seed in (0, 1)
+    )
+    assert f"{walk}, main loop" in forms_of(x)
+    masks = [random_mask(x)] if is_masked else None
+    check(make_layer(shape[1], "cuda"), [x], masks=masks)
+    check(make_layer(shape[1], "cuda"), [x], residuals=[residual], masks=masks, activation="relu")
 
 
 def check_random_tensor(device, data, is_masked):

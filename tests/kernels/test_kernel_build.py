@@ -11,6 +11,7 @@ from typing import NamedTuple, get_type_hints
 import pytest
 import torch
 import torchrun
+from gpus import H100, T4
 from oracle import FLOATS
 
 pytest.importorskip("cupy", reason="compiling the kernels needs CuPy: install syncnorm[nvrtc]")
@@ -69,12 +70,12 @@ def test_batch_norm_compiles_for_both_layouts(kernel, dtype, features):
 def test_layer_norm_compiles(dtype, width):
     z = torch.float32 if width == 7 else dtype
     options = (torch.float32, True, dtype) if width == 4096 else (dtype, False, None)
-    rows = layer_norm_programs.Rows(
+    rows = layer_norm_programs.Variant(
         width, True, dtype, dtype, z, torch.float32, True, width == 4096, *options
     )
     for program in [
         layer_norm_programs.forward_program(rows, dtype, dtype, width == 7)[0],
-        layer_norm_programs.backward_program(rows, True, (dtype,) * 3, 228 << 10)[0],
+        layer_norm_programs.backward_program(rows, True, (dtype,) * 3, H100)[0],
         layer_norm_programs.column_sums_program(dtype, (dtype,) * 3),
     ]:
         code = build(program, assert_fields("Arguments", layer_norm_programs.RECORDS[program.name]))
@@ -102,11 +103,13 @@ def test_kernels_compile_for_each_architecture_that_the_readme_names(arch):
         pytest.skip("this NVRTC does not have it")
     types = torch.bfloat16, *[torch.float32] * 4
     variant = batch_norm_programs.Variant(*types, True, "relu", True, False, True)
-    rows = layer_norm_programs.Rows(768, True, *types[:4], True, False, types[0], True, types[0])
+    rows = layer_norm_programs.Variant(768, True, *types[:4], True, False, types[0], True, types[0])
+    gpu = H100 if arch >= 90 else T4
     programs = [
         *(batch_norm_programs.program(kernel, variant) for kernel in batch_norm_programs.RECORDS),
         layer_norm_programs.forward_program(rows, *types[1:3], False)[0],
-        layer_norm_programs.backward_program(rows, True, types[1:4], 64 << 10)[0],
+        layer_norm_programs.backward_program(rows, True, types[1:4], gpu)[0],
+        layer_norm_programs.backward_program(rows._replace(width=20_000), True, types[1:4], gpu)[0],
         layer_norm_programs.column_sums_program(types[0], types[1:4]),
         peer.PROGRAM,
         tickets.PROGRAM,

@@ -5,6 +5,7 @@ The launchers get CPU tensors, and a stand-in for the driver that records what i
 
 import pytest
 import torch
+from gpus import H100
 
 pytest.importorskip("cupy", reason="the launchers import CuPy: install syncnorm[nvrtc]")
 
@@ -46,9 +47,8 @@ def launches(monkeypatch):
     for module in (batch_norm_steps, layer_norm_steps):
         monkeypatch.setattr(module, "Kernel", Kernel)
         monkeypatch.setattr(module, "launch_stream", lambda _: STREAM)
-        monkeypatch.setattr(module, "multiprocessors", lambda _: 132)
+        monkeypatch.setattr(module, "gpu_of", lambda _: H100._replace(is_hopper_or_later=False))
     monkeypatch.setattr(batch_norm_steps, "scratch", lambda *_: (COUNTERS, PARTIALS, None))
-    monkeypatch.setattr(layer_norm_steps, "shared_memory", lambda _: 228 << 10)
     forget_kernels()
     yield recorded
     forget_kernels()
@@ -155,6 +155,6 @@ def test_layer_norm(launches, width):
         "layer_norm_column_sums",
         **dict(gradients[2:]),
         partials=partials,
-        blocks=1 if width == 16 else 3,
+        blocks=1 if width == 16 else 5,
         width=width,
     )

@@ -1,20 +1,34 @@
 """Tilings cover their tensor and respect the kernels' limits, for any shape and GPU."""
 
+from math import gcd
+
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from syncnorm.cuda.batch_norm.tiling import MAX_SPANS, MAX_TILE_CHANNELS, THREADS, choose
-from syncnorm.cuda.layer_norm.tiling import backward_tiling, forward_tiling
+from syncnorm.cuda.layer_norm import tiling as layer_norm
+from syncnorm.cuda.runtime.gpu import Gpu
 
 sizes = st.integers(1, 300) | st.integers(1, 200_000)
 lanes = st.sampled_from([2, 4, 8])
+shared_bytes = st.sampled_from([64 << 10, 100 << 10, 228 << 10])
+gpus = st.builds(Gpu, st.integers(1, 200), st.floats(1e5, 1e7), shared_bytes, st.booleans())
 
 
 @settings(max_examples=500)
-@given(st.just(0) | sizes, sizes, st.just(1) | sizes, lanes, st.integers(1, 200))
-def test_batch_norm_tiling_covers_the_tensor(outer, channels, inner, lanes, multiprocessors):
+@given(st.just(0) | sizes, sizes, st.just(1) | sizes, lanes, gpus)
+def test_batch_norm_tilings_cover_the_tensor(outer, channels, inner, lanes, gpu):
     assume(outer * inner < 2**31)
-    walk, tiles, splits, g = chosen = choose(outer, channels, inner, lanes, multiprocessors)
+    summing, writing = choose(outer, channels, inner, lanes, gpu)
+    # One writes the activation's open bits, and the other reads them.
+    assert summing.walk == writing.walk
+    assert summing.geometry.row_length == writing.geometry.row_length
+    for chosen in (summing, writing):
+        assert_covers(chosen, channels, lanes)
+
+
+def assert_covers(chosen, channels, lanes):
+    walk, tiles, splits, g = chosen
     assert 1 <= g.width <= THREADS and g.tile_channels <= MAX_TILE_CHANNELS and 1 <= splits < 2**16
     assert (tiles - 1) * g.tile_channels < g.folded_channels <= tiles * g.tile_channels
     assert splits == 1 or chosen.partial_bytes
@@ -31,22 +45,30 @@ def test_batch_norm_tiling_covers_the_tensor(outer, channels, inner, lanes, mult
 
 @settings(max_examples=500)
 @given(
-    st.integers(1, 5000) | sizes,
+    st.integers(1, 40_000) | sizes,
     st.sampled_from([(8, 4, 4), (4, 6, 4), (4, 8, 4), (2, 16, 8)]),
     st.integers(0, 3),
-    st.sampled_from([1, 2, 8]),
-    st.sampled_from([64 << 10, 100 << 10, 228 << 10]),
+    st.booleans(),
+    st.booleans(),
+    gpus,
 )
-def test_layer_norm_tilings_hold_the_row(vectors, types, sums, pieces, shared_bytes):
+def test_layer_norm_tilings_hold_the_row(width, types, sums, aligned, is_light, gpu):
     lanes, row_bytes, sum_bytes = types
-    b = backward_tiling(vectors, pieces, lanes, row_bytes, sums, sum_bytes, shared_bytes)
+    row = layer_norm.Row(width, lanes, lanes // gcd(width, lanes) if aligned else lanes, is_light)
+    b = layer_norm.backward_tiling(row, layer_norm.Held(row_bytes, sums, sum_bytes), gpu)
     assert b.shared_sums <= sums
     assert b.shared_bytes == b.shared_sums * b.threads * b.chunks * lanes * sum_bytes
-    # The flush takes a padded value for each lane, and the driver 1 KiB.
+    # The flush takes a padded value for each lane, a cluster two inboxes, and the driver 1 KiB.
     fixed_bytes = b.threads * lanes * sum_bytes * 33 // 32 + 1024
-    assert (b.shared_bytes + fixed_bytes) * b.backward_blocks_per_sm < shared_bytes
-    for p in (forward_tiling(vectors, pieces), b):
-        assert p.segmented == (p.row_threads * p.chunks < vectors) == (p.segments(vectors) > 1)
+    fixed_bytes += 4 * sum_bytes * (b.cluster * b.threads // 32 + 1)
+    assert (b.shared_bytes + fixed_bytes) * b.blocks_per_sm < gpu.shared_bytes
+    assert b.cluster == 1 or (gpu.is_hopper_or_later and b.block_rows == 1 and not b.segmented)
+    for p in (layer_norm.forward_tiling(row), b):
+        segment, (least, most) = p.row_threads * p.chunks * lanes, p.column_bounds(row)
+        columns = [min(segment, width - start) for start in range(0, width, segment)]
+        assert least <= min(columns) and max(columns) <= most <= segment
+        assert len(columns) == p.segments(row)
+        assert len(columns) > 1 if p.segmented else len(columns) == p.cluster
         assert not p.segmented or p.row_threads >= 32
         assert p.threads % 32 == 0 and p.threads <= 1024
         assert p.row_threads % 32 == 0 or 32 % p.row_threads == 0

@@ -40,6 +40,20 @@ def test_rows_that_start_inside_a_vector(device, width):
     check(tensors | {name: tensors[name].float() for name in ("weight", "bias")}, p=0.2)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [33, 65, 100, 1023, 1280, 2049, 5120, 16383, 20480, 170_001])
+def test_widths_without_residual_or_dropout(device, width, dtype):
+    """Such calls have tilings of their own."""
+    check(make((11, width), device, dtype, without=["residual", "input_bias"]))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [20_480, 28_673, 65_536])
+def test_clusters_take_many_rows_in_turn(width, dtype):
+    check(make((333, width), "cuda", dtype), p=0.2, use="both")
+
+
 @pytest.mark.parametrize("case", ["first element 1e4", "first part 1000", "mean 1000"])
 def test_wide_rows_keep_their_digits(device, case):
     tensors = make((3, 200_000), device, without=["residual", "input_bias"])

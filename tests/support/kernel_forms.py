@@ -11,17 +11,22 @@ from syncnorm._exchange.choice import exchange_of
 from syncnorm.functional import dropout_residual_layer_norm
 
 BATCH_NORM_SHAPES = [
-    (700, 64),  # Columns, with blocks that share a tile.
+    (5000, 64),  # Columns, with blocks that share a tile.
     (20001, 3),  # Rows folded within a block, and a ragged end.
     (131, 301),  # Rows folded across tiles.
     (19, 301),  # Rows of elements.
-    (9, 8, 7, 7),  # Small planes.
+    (9, 8, 5, 5),  # Small planes.
     (3, 5, 19, 21),  # Ragged planes.
     (3, 2, 99, 99),  # Ragged planes that blocks share.
     (3, 2, 64, 64),  # Whole planes.
     (0, 4, 3),
 ]
-LAYER_NORM_SHAPES = [(37, 7), (37, 96), (5, 1026), (9, 4096), (3, 12288), (3, 40_001), (0, 8)]
+LARGE_SHAPES = [(50_001, 232), (41, 128, 4096), (41, 128, 4099)]  # For each walk's main loop.
+LAYER_NORM_SHAPES = [
+    (37, 7), (37, 96), (5, 1026), (9, 4096), (3, 12288), (0, 8),
+    (100, 40_001),  # Clusters, which take several rows each.
+    (2, 170_001),  # Too wide for them.
+]  # fmt: skip
 FEATURES = [  # Activation, residual, in place, training, masked.
     (None, False, False, True, False),
     ("relu", True, False, True, False),
@@ -85,6 +90,9 @@ def main():
     for shape in BATCH_NORM_SHAPES:  # Float64 takes two rounds.
         x = tensor(shape, torch.float64)
         finish([syncnorm.SyncBatchNorm(shape[1]).cuda()(x, mask=mask_for(shape, 0))], [x])
+    for shape in LARGE_SHAPES:
+        x, layer = tensor(shape, torch.bfloat16), syncnorm.SyncBatchNorm(shape[1]).cuda()
+        finish([layer(x), layer(x, residual=x, mask=mask_for(shape, 0))], [x])
     exchanges()
     print("every form has run")
 

@@ -15,7 +15,7 @@ from ..._batch_norm.call import Inputs, LocalGradients, Needs, Saved, Spec
 from ..._plan_cache import record
 from ..._torch import cuda
 from ..runtime import arguments
-from ..runtime.launch import Kernel, launch_stream, multiprocessors
+from ..runtime.launch import Kernel, gpu_of, launch_stream
 from ..runtime.scratch import TALLY, scratch
 from . import programs, tiling
 from .lost_channel import alarm
@@ -47,20 +47,21 @@ class CudaSteps:
             self.like_bits = (size,), _UNIT, torch.uint8
 
         sizes = layout.split(spec.shape, spec.strides)
-        self.tiling = tiling.choose(*sizes, 16 // dtype.itemsize, multiprocessors(self.device))
+        lanes, gpu = 16 // dtype.itemsize, gpu_of(self.device)
+        self.summing, self.writing = tiling.choose(*sizes, lanes, gpu)
         self.has_spare_bits = layout.spare_bytes(*sizes, dtype) > 0
         # With a mask there must be scratch memory, for the tally.
-        self.partial_bytes = self.tiling.partial_bytes or int(spec.types.mask is not None)
+        self.partial_bytes = self.summing.partial_bytes or int(spec.types.mask is not None)
         self.variant = Variant.of(spec)
-        self.geometry = arguments.layout(tiling.Geometry).pack(*self.tiling.geometry)
 
     def _bind(self, name: str, **fixed: Any) -> Callable[..., None]:
         """Each kernel is compiled when it is first needed."""
-        chosen = self.tiling
+        chosen = self.summing if name.endswith("stats") else self.writing
         if name != "local_stats":
             fixed |= {"eps": self.options.eps, "negative_slope": self.options.negative_slope}
         kernel = _kernel(name, self.variant, chosen.walk, self.device)
-        return kernel.bind((chosen.tiles, chosen.splits), geometry=self.geometry, **fixed)
+        geometry = arguments.layout(tiling.Geometry).pack(*chosen.geometry)
+        return kernel.bind((chosen.tiles, chosen.splits), geometry=geometry, **fixed)
 
     @functools.cached_property
     def _local_stats(self) -> Callable[..., None]:

@@ -1,10 +1,12 @@
-"""How a batch norm's tensor is shared out over the GPU: a pure rule on shape and GPU size."""
+"""How a batch norm's tensor is shared out over the GPU: a pure rule on shape and GPU."""
 
 from collections.abc import Iterator
-from math import gcd, hypot, isqrt
+from math import gcd
 from typing import NamedTuple
 
 from ..runtime.arguments import Int32, Int64, UInt32
+from ..runtime.gpu import Gpu
+from .estimate import SUMMING, WRITING, Tiles, ceil_div, quickest
 
 THREADS = 256
 COLUMNS_BLOCKS = 2  # Blocks per multiprocessor. Per-lane channels need twice the registers.
@@ -12,15 +14,7 @@ PLANES_BLOCKS = 4
 MAX_TILE_CHANNELS = 256  # Shared memory for per-channel values.
 MAX_SPANS = 1000  # Each has a counter in scratch memory.
 _FEW_ROWS = 16  # Per folded copy of a channel: too few to pay for working out its values again.
-_LINE_VECTORS = 8  # Narrower tiles waste cache lines; wider ones leave more partial sums.
-_MAX_SMALL_PLANE = 256  # Up to here, a plane's ragged ends cost more than per-lane channels.
-
-# Microseconds over the four kernels, fitted on an H100. Only their ratios matter.
-_MEMORY_US = 0.0056  # Moving one vector per multiprocessor.
-_STEP_US = {"columns": 0.5, "planes": 1.3, "ragged_planes": 1.3}  # A thread waiting for one vector.
-_WAVE_US = 6.0  # Starting and finishing a GPU-full of blocks.
-_SHARING_US = 1.7  # Blocks that share a tile finding the last of them,
-_PARTIAL_US = 0.0007  # which then adds up each partial sum.
+_LINE_VECTORS, _SECTOR_VECTORS = 8, 2
 
 
 class Geometry(NamedTuple):
@@ -54,99 +48,86 @@ class Tiling(NamedTuple):
         return 16 * g.folded_channels * self.splits if is_shared else 0
 
 
-class _Tiles(NamedTuple):
-    width: int
-    tile_channels: int
-    folded_channels: int
-    steps: int  # Vectors per thread if one block takes the whole tile.
-
-
-def choose(outer: int, channels: int, inner: int, lanes: int, multiprocessors: int) -> Tiling:
-    """For a dense [outer][channels][inner] tensor with `lanes` elements to a vector."""
-    total, row_length = outer * channels * inner, channels * inner
+class _Walk(NamedTuple):
+    name: str
+    blocks_per_sm: int
+    row_length: int
+    tiles: list[Tiles]
     division: tuple[int, ...] = ()
-    if inner < 4 * lanes or (inner <= _MAX_SMALL_PLANE and inner % (_LINE_VECTORS * lanes)):
-        walk, blocks = "columns", multiprocessors * COLUMNS_BLOCKS
-        fold = lanes // gcd(row_length, lanes)  # So many rows together start on a vector.
-        if outer <= _FEW_ROWS * fold and not _fits_a_block(fold, channels, inner, lanes):
-            fold = 1
-        row_length *= fold
-        tilings = _column_tilings(_ceil_div(outer, fold), fold, channels, inner, lanes)
-    else:
-        walk = "ragged_planes" if inner % lanes else "planes"
-        blocks = multiprocessors * PLANES_BLOCKS
-        division = _plane_division(outer, inner, lanes)
-        tilings = (
-            _Tiles(THREADS // teams, teams, channels, _ceil_div(division[1], THREADS // teams))
-            for teams in (1, 2, 4, 8, 16)
-        )
 
-    memory_us, step_us = _MEMORY_US * total / lanes / multiprocessors, _STEP_US[walk]
+
+def choose(outer: int, channels: int, inner: int, lanes: int, gpu: Gpu) -> tuple[Tiling, Tiling]:
+    """For a dense [outer][channels][inner] tensor with `lanes` elements to a vector: the tiling of
+    the kernels that sum, and of those that write. They have the same walk, for the open bits."""
+    total, walks = outer * channels * inner, []
+    if inner <= THREADS:  # A block can then take a row of the fewest planes that are whole vectors.
+        walks.append(_columns(outer, channels, inner, lanes))
+    if not walks or (inner >= 4 * lanes and total < 2**31):  # Only planes have a limit on size.
+        walks.append(_planes(outer, channels, inner, lanes))
+
     options = []
-    for tiling in tilings:
-        options.append(_share_out(tiling, blocks, memory_us, step_us))
-        if options[-1][0] < _WAVE_US + memory_us + _SHARING_US:
-            break  # The rest have larger tiles, so they must share them or take more steps.
-    _, tiles, splits, (width, tile_channels, folded, steps) = min(options)
-    span_channels = tile_channels * _ceil_div(channels, tile_channels * MAX_SPANS)
-    sizes = total, row_length, inner, channels, folded, tile_channels, span_channels
-    return Tiling(walk, tiles, splits, Geometry(*sizes, width, _ceil_div(steps, splits), *division))
+    for walk in walks:
+        work = walk.name, walk.blocks_per_sm, walk.tiles, channels, 16 * total / lanes, gpu
+        summing, writing = quickest(SUMMING, *work), quickest(WRITING, *work)
+        options.append((summing.us + writing.us, walk, summing, writing))
+    _, walk, summing, writing = min(options)
+
+    def tiling(tiles: Tiles, splits: int) -> Tiling:
+        span_channels = tiles.channels * ceil_div(channels, tiles.channels * MAX_SPANS)
+        sizes = total, walk.row_length, inner, channels, tiles.folded_channels, tiles.channels
+        work = span_channels, tiles.width, ceil_div(tiles.steps, splits)
+        count = ceil_div(tiles.folded_channels, tiles.channels)
+        return Tiling(walk.name, count, splits, Geometry(*sizes, *work, *walk.division))
+
+    return tiling(summing.tiles, summing.splits), tiling(writing.tiles, writing.splits)
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _share_out(
-    tiling: _Tiles, blocks: int, memory_us: float, step_us: float
-) -> tuple[float, int, int, _Tiles]:
-    """The estimated time, the tiles, and the number of blocks per tile that gives that time."""
-    _, tile_channels, folded, steps = tiling
-    tiles = _ceil_div(folded, tile_channels)
-    waves = _ceil_div(tiles, blocks)
-    alone = waves * _WAVE_US + hypot(memory_us, waves * steps * step_us)
-    # Beyond the square root, another block costs more in partial sums than it saves in steps.
-    useful = isqrt(int(steps * step_us / (tile_channels * _PARTIAL_US)))
-    splits = min(blocks // tiles, steps // 2, useful)
-    if splits > 1:
-        shared = _WAVE_US + hypot(memory_us, _ceil_div(steps, splits) * step_us)
-        shared += _SHARING_US + _PARTIAL_US * tile_channels * splits
-        if shared < alone:
-            return shared, tiles, splits, tiling
-    return alone, tiles, 1, tiling
-
-
-def _fits_a_block(fold: int, channels: int, inner: int, lanes: int) -> bool:
-    row_vectors, rest = divmod(fold * channels * inner, lanes)
-    return channels <= MAX_TILE_CHANNELS and row_vectors <= THREADS // 2 and not rest
-
-
-def _column_tilings(
-    rows: int, fold: int, channels: int, inner: int, lanes: int
-) -> Iterator[_Tiles]:
-    def tiling(width: int, tile_channels: int, folded: int) -> _Tiles:
-        return _Tiles(width, tile_channels, folded, _ceil_div(rows, THREADS // width))
-
-    # The fewest channels that are whole vectors.
-    unit_channels = lanes // gcd(inner, lanes)
-    unit_vectors = unit_channels * inner // lanes
+def _columns(outer: int, channels: int, inner: int, lanes: int) -> _Walk:
+    fold = lanes // gcd(channels * inner, lanes)  # So many rows together start on a vector.
     row_vectors = fold * channels * inner // lanes
-    if _fits_a_block(fold, channels, inner, lanes) and (fold > 1 or row_vectors % _LINE_VECTORS):
-        # Tiles would straddle cache lines. A block can take whole rows, and add up the folds.
-        if fold == inner == 1:
-            yield from (tiling(n, n * lanes, channels) for n in (4, 6) if row_vectors % n == 0)
-        yield tiling(row_vectors, channels, channels)
-        return
+    fits_a_block = channels <= MAX_TILE_CHANNELS and row_vectors <= THREADS
+    if outer <= _FEW_ROWS * fold and not fits_a_block:
+        fold = 1
+    rows = ceil_div(outer, fold)
 
-    units = _ceil_div(_LINE_VECTORS, unit_vectors)
-    while units * unit_vectors <= THREADS and units * unit_channels <= MAX_TILE_CHANNELS:
-        yield tiling(units * unit_vectors, units * unit_channels, fold * channels)
-        units *= 2
+    def tiles(width: int, tile_channels: int, folded: int) -> Tiles:
+        steps, step = ceil_div(rows, THREADS // width), gcd(width, row_vectors)
+        if width == row_vectors:
+            return Tiles(width, tile_channels, folded, steps)
+        wasted = ((size - gcd(size, step)) / width for size in (_LINE_VECTORS, _SECTOR_VECTORS))
+        return Tiles(width, tile_channels, folded, steps, *wasted)
+
+    found = [tiles(*size, fold * channels) for size in _column_sizes(fold * channels, inner, lanes)]
+    if fits_a_block:  # It takes whole rows, and adds up the folds.
+        found.append(tiles(row_vectors, channels, channels))
+    return _Walk("columns", COLUMNS_BLOCKS, fold * channels * inner, found)
+
+
+def _column_sizes(channels: int, inner: int, lanes: int) -> Iterator[tuple[int, int]]:
+    """Tiles' vectors and channels, from the fewest channels that are whole vectors."""
+    tile_channels = lanes // gcd(inner, lanes)
+    while tile_channels <= MAX_TILE_CHANNELS and tile_channels * inner <= THREADS * lanes:
+        yield tile_channels * inner // lanes, tile_channels
+        tile_channels *= 2
+        if tile_channels > channels:
+            return
+
+
+def _planes(outer: int, channels: int, inner: int, lanes: int) -> _Walk:
+    division = plane_vectors, channel_vectors, *_ = _plane_division(outer, inner, lanes)
+    astride = _LINE_VECTORS - gcd(_LINE_VECTORS, plane_vectors)
+    found = []
+    for teams in (1, 2, 4, 8, 16):
+        width = THREADS // teams
+        steps = ceil_div(channel_vectors, width)
+        found.append(Tiles(width, teams, channels, steps, astride / min(width, plane_vectors)))
+    name = "ragged_planes" if inner % lanes else "planes"
+    return _Walk(name, PLANES_BLOCKS, channels * inner, found, division)
 
 
 def _plane_division(outer: int, inner: int, lanes: int) -> tuple[int, int, int, int]:
     """`Geometry`'s fields from plane_vectors to shift."""
-    plane_vectors = _ceil_div(inner + lanes - gcd(inner, lanes), lanes)
+    plane_vectors = ceil_div(inner + lanes - gcd(inner, lanes), lanes)
     if outer * plane_vectors >= 2**31:
         raise ValueError(
             f"input has {outer * inner} elements in each channel, which is 32 GiB or more: "

@@ -8,7 +8,8 @@ import torch
 from ..._checks import accumulator
 from ..runtime.arguments import Data, Double, Int32, Int64, Pointer, UInt32
 from ..runtime.compiler import Program
-from .tiling import Tiling, backward_tiling, forward_tiling
+from ..runtime.gpu import Gpu
+from .tiling import Held, Row, Tiling, backward_tiling, forward_tiling
 
 COLUMN_SUMS_THREADS = 512
 
@@ -72,7 +73,7 @@ RECORDS = {
 OptionalType = torch.dtype | None
 
 
-class Rows(NamedTuple):
+class Variant(NamedTuple):
     """What both directions are compiled for. The number of rows is not part of it."""
 
     width: int
@@ -88,20 +89,15 @@ class Rows(NamedTuple):
     row_scale: OptionalType = None
 
     @property
-    def lanes(self) -> int:
+    def row(self) -> Row:
         moved = self.input, self.residual or self.z, self.z, self.output
-        return 16 // max(dtype.itemsize for dtype in moved)
-
-    @property
-    def vectors(self) -> int:
-        return -(-self.width // self.lanes)
-
-    @property
-    def pieces(self) -> int:
-        """The loads that a vector takes."""
-        return self.lanes // gcd(self.width, self.lanes) if self.aligned else self.lanes
+        lanes = 16 // max(dtype.itemsize for dtype in moved)
+        pieces = lanes // gcd(self.width, lanes) if self.aligned else lanes
+        return Row(self.width, lanes, pieces, is_light=not (self.residual or self.dropout))
 
     def macros(self, tiling: Tiling) -> dict[str, torch.dtype | str | float]:
+        row = self.row
+        least_columns, most_columns = tiling.column_bounds(row)
         return {
             "INPUT_T": self.input,
             "RESIDUAL_T": self.residual or self.z,
@@ -113,26 +109,29 @@ class Rows(NamedTuple):
             "WEIGHT_T": self.weight or self.input,
             "HAS_WEIGHT": self.weight is not None,
             "ACCUMULATOR_T": accumulator(self.input),
-            "LANES": self.lanes,
+            "LANES": row.lanes,
             "CHUNKS": tiling.chunks,
+            "LEAST_COLUMNS": least_columns,
+            "MOST_COLUMNS": most_columns,
+            "BLOCKS_PER_SM": tiling.blocks_per_sm,
             "ROW_THREADS": tiling.row_threads,
             "BLOCK_ROWS": tiling.block_rows,
             "SEGMENTED": tiling.segmented,
-            "PIECE": self.lanes // self.pieces,
+            "PIECE": row.lanes // row.pieces,
             "DROPOUT": self.dropout,
             "RMS": bool(self.rms),
         }
 
 
 def forward_program(
-    rows: Rows, bias: OptionalType, input_bias: OptionalType, return_mask: bool
+    variant: Variant, bias: OptionalType, input_bias: OptionalType, return_mask: bool
 ) -> tuple[Program, Tiling]:
-    tiling = forward_tiling(rows.vectors, rows.pieces)
-    macros = rows.macros(tiling)
+    tiling = forward_tiling(variant.row)
+    macros = variant.macros(tiling)
     macros |= {
-        "BIAS_T": bias or rows.input,
-        "INPUT_BIAS_T": input_bias or rows.input,
-        "HAS_RESIDUAL": rows.residual is not None,
+        "BIAS_T": bias or variant.input,
+        "INPUT_BIAS_T": input_bias or variant.input,
+        "HAS_RESIDUAL": variant.residual is not None,
         "HAS_BIAS": bias is not None,
         "HAS_INPUT_BIAS": input_bias is not None,
         "RETURN_MASK": bool(return_mask),
@@ -141,17 +140,19 @@ def forward_program(
 
 
 def backward_program(
-    rows: Rows, has_grad_z: bool, parameters: tuple[OptionalType, ...], sm_shared_bytes: int
+    variant: Variant, has_grad_z: bool, parameters: tuple[OptionalType, ...], gpu: Gpu
 ) -> tuple[Program, Tiling]:
     """`parameters` are the types of the weight, bias and input-bias gradients that are needed."""
     needed = [index for index, dtype in enumerate(parameters) if dtype is not None]
-    held = rows.output.itemsize + rows.z.itemsize, len(needed), accumulator(rows.input).itemsize
-    tiling = backward_tiling(rows.vectors, rows.pieces, rows.lanes, *held, sm_shared_bytes)
-    macros = rows.macros(tiling) | {
+    row_bytes = variant.output.itemsize + variant.z.itemsize
+    held = Held(row_bytes, len(needed), accumulator(variant.input).itemsize)
+    row = variant.row._replace(is_light=False) if has_grad_z else variant.row
+    tiling = backward_tiling(row, held, gpu)
+    macros = variant.macros(tiling) | {
         "HAS_GRAD_Z": has_grad_z,
         "NEEDED_PARAMETERS": sum(1 << index for index in needed),
         "SHARED_SUMS": tiling.shared_sums,
-        "BLOCKS_PER_SM": tiling.backward_blocks_per_sm,
+        "CLUSTER": tiling.cluster,
     }
     return Program.of("layer_norm/backward", macros), tiling
 

@@ -16,9 +16,9 @@ from ..._layer_norm.call import SEEDS, Incoming, Inputs, Results, Saved, Spec, T
 from ..._plan_cache import record
 from ..._torch import cuda
 from ..runtime.compiler import Program
-from ..runtime.launch import Kernel, launch_stream, multiprocessors, shared_memory
+from ..runtime.launch import Kernel, gpu_of, launch_stream
 from . import programs
-from .programs import Rows
+from .programs import Variant
 from .tiling import Tiling
 
 _CACHED_KERNELS = 1024  # Entries are per width, and far fewer programs stand behind them.
@@ -33,16 +33,16 @@ def _kernel(
 
 
 @functools.lru_cache(_CACHED_KERNELS)
-def _forward_kernel(device: int, rows: Rows, *rest: Any) -> tuple[Kernel, int]:
-    program, tiling = programs.forward_program(rows, *rest)
+def _forward_kernel(device: int, variant: Variant, *rest: Any) -> tuple[Kernel, int]:
+    program, tiling = programs.forward_program(variant, *rest)
     return _kernel(program, "forward", tiling.threads, device), tiling.block_rows
 
 
 @functools.lru_cache(_CACHED_KERNELS)
 def _backward_kernels(
-    device: int, rows: Rows, has_grad_z: bool, parameters: Any
+    device: int, variant: Variant, has_grad_z: bool, parameters: Any
 ) -> tuple[Kernel | None, Kernel, Tiling]:
-    program, tiling = programs.backward_program(rows, has_grad_z, parameters, shared_memory(device))
+    program, tiling = programs.backward_program(variant, has_grad_z, parameters, gpu_of(device))
     row_sums = _kernel(program, "row_sums", tiling.threads, device) if tiling.segmented else None
     main = _kernel(program, "backward", tiling.threads, device, tiling.shared_bytes)
     return row_sums, main, tiling
@@ -56,7 +56,7 @@ def _column_sums_kernel(device: int, *types: Any) -> Kernel:
 
 class _Backward(NamedTuple):
     blocks: int  # For each segment.
-    segments: int
+    segments: int  # Those for which row_sums leaves its sums.
     launches: tuple[Callable[..., None], ...]  # They take the same fields.
     launch_column_sums: Callable[..., None] | None  # If a parameter needs a gradient.
 
@@ -81,8 +81,8 @@ class CudaSteps:
         self.forwards: dict[bool, Callable[..., None]] = {}
         self.backwards: dict[tuple[bool, bool, Types], _Backward] = {}
 
-    def _rows(self, aligned: bool, residual: torch.dtype | None) -> Rows:
-        return Rows(
+    def _variant(self, aligned: bool, residual: torch.dtype | None) -> Variant:
+        return Variant(
             width=self.width,
             aligned=aligned,
             input=self.dtype,
@@ -98,26 +98,28 @@ class CudaSteps:
 
     def _bind_forward(self, aligned: bool) -> Callable[..., None]:
         types = self.spec.types
-        rows = self._rows(aligned, types.residual)
+        variant = self._variant(aligned, types.residual)
         kernel, block_rows = _forward_kernel(
-            self.device, rows, types.bias, types.input_bias, self.returns_mask
+            self.device, variant, types.bias, types.input_bias, self.returns_mask
         )
         grid = -(-self.rows // block_rows), 1
         launch = kernel.bind(grid, **self.problem, eps=self.options.eps)
         return self.forwards.setdefault(aligned, launch)
 
     def _bind_backward(self, aligned: bool, has_grad_z: bool, needs: Types) -> _Backward:
-        rows, parameters, column_sums = self._rows(aligned, needs.residual), needs.parameters, None
-        row_sums, main, tiling = _backward_kernels(self.device, rows, has_grad_z, parameters)
-        segments, row_blocks = tiling.segments(rows.vectors), -(-self.rows // tiling.block_rows)
-        resident = tiling.backward_blocks_per_sm * multiprocessors(self.device)
-        blocks = min(row_blocks, max(1, resident // segments))
+        variant, parameters = self._variant(aligned, needs.residual), needs.parameters
+        row_sums, main, tiling = _backward_kernels(self.device, variant, has_grad_z, parameters)
+        segments, row_blocks = tiling.segments(variant.row), -(-self.rows // tiling.block_rows)
+        resident = tiling.blocks_per_sm * gpu_of(self.device).multiprocessors // segments
+        resident = main.resident_clusters(segments) if tiling.cluster > 1 else resident
+        blocks = min(row_blocks, max(1, resident))
         grids = [(row_sums, (row_blocks * segments, 1)), (main, (segments, blocks))]
         launches = tuple(each.bind(grid, **self.problem) for each, grid in grids if each and blocks)
+        column_sums = None
         if any(parameters):
             second = _column_sums_kernel(self.device, self.dtype, parameters)
             column_sums = second.bind((-(-self.width // 32), 3), blocks=blocks, width=self.width)
-        bound = _Backward(blocks, segments, launches, column_sums)
+        bound = _Backward(blocks, segments * tiling.segmented, launches, column_sums)
         return self.backwards.setdefault((aligned, has_grad_z, needs), bound)
 
     def draw_seed(self) -> Tensor:
@@ -165,7 +167,7 @@ class CudaSteps:
         grad_residual = None if needs.residual is None else empty(shape, strides, needs.residual)
         if launch_column_sums is not None:
             partials = empty((3 * blocks * self.width,), _UNIT, self.accumulator)
-        if segments > 1:
+        if segments:
             row_sums = empty((2 * self.rows * segments,), _UNIT, self.accumulator)
         for launch in launches:
             launch(

@@ -14,13 +14,14 @@ from . import libcuda
 from ._cupy import driver, runtime
 from .arguments import binder
 from .compiler import Program, cubin
+from .gpu import Gpu
 
 _INVALID_CONTEXT = 201
 _DEFAULT_STREAM, _PER_THREAD_STREAM = 0, 2
 _CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig.
 # A CUlaunchAttribute that turns on programmatic stream serialisation.
 _EARLY = ctypes.create_string_buffer(struct.pack("@I4xi60x", 6, 1))
-_EARLY_FROM = 9, 0  # The compute capability.
+_LEAST_BANDWIDTH = 1e5  # A GPU without memory of its own may report none.
 
 
 class _ThreadArguments(threading.local):
@@ -37,13 +38,17 @@ _launch = driver.launchKernel
 
 
 @functools.cache
-def multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def shared_memory(device: int) -> int:
-    """Bytes per multiprocessor."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+def gpu_of(device: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(device)
+    kilohertz = runtime.deviceGetAttribute(runtime.cudaDevAttrMemoryClockRate, device)
+    bits = runtime.deviceGetAttribute(runtime.cudaDevAttrGlobalMemoryBusWidth, device)
+    rating = 2 * kilohertz / 1000 * bits / 8
+    return Gpu(
+        multiprocessors=properties.multi_processor_count,
+        bandwidth=max(0.9 * rating, _LEAST_BANDWIDTH),
+        shared_bytes=properties.shared_memory_per_multiprocessor,
+        is_hopper_or_later=properties.major >= 9,
+    )
 
 
 def launch_stream(device: int) -> int:
@@ -90,12 +95,20 @@ class Kernel:
             driver.funcSetAttribute(self._function, attribute, shared_bytes)
         self._record, self._device = record, device
         self._threads, self._shared_bytes = threads, shared_bytes
-        self._is_early = is_early and torch.cuda.get_device_capability(device) >= _EARLY_FROM
+        self._is_early = is_early and gpu_of(device).is_hopper_or_later
 
     def bind(self, grid: tuple[int, int], **fixed: Any) -> Callable[..., None]:
         """Returns `launch(stream, **fields)`, which takes by name the record's other fields."""
         start = self._early_start(*grid) if self._is_early else self._start(*grid)
         return binder(self._record, frozenset(fixed))(start, **fixed)
+
+    def resident_clusters(self, blocks: int) -> int:
+        """How many can run at once, for a kernel that was compiled for clusters of this size."""
+        count, function = ctypes.c_int(), ctypes.c_void_p(self._function)
+        config = _CONFIG.pack(blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, 0, 0, 0)
+        runtime.setDevice(self._device)
+        libcuda.call("cuOccupancyMaxActiveClusters", ctypes.byref(count), function, config)
+        return count.value
 
     def _start(self, columns: int, rows: int) -> Callable[[int, bytes], None]:
         function, threads, shared = self._function, self._threads, self._shared_bytes
