@@ -1,7 +1,7 @@
-"""The fused layer norm, forward plus backward, beside eager and compiled torch and flash-attention.
+"""The fused layer norm, forward plus backward, beside torch, flash-attention and Liger.
 
-flash-attention is timed if `flash_attn.ops.triton.layer_norm` can be imported. It has no input
-bias, so there is one only where a row or column says "+ input bias".
+The last two are timed if they can be imported. Liger's layer norm follows torch's dropout and add.
+flash-attention has no input bias, so there is one only where a row or column says "+ input bias".
 """
 
 import functools
@@ -25,7 +25,7 @@ SHAPES = [
     (4096, 12288, torch.bfloat16),
 ]
 WITH_BIAS = "+ input bias"
-HAS_FLASH = importlib.util.find_spec("flash_attn") is not None
+PACKAGES = {"flash": "flash_attn", "liger": "liger_kernel"}
 
 
 class Case(NamedTuple):
@@ -69,6 +69,10 @@ def variant(name: str, p: float, has_input_bias: bool = False) -> Callable[..., 
         from flash_attn.ops.triton.layer_norm import layer_norm_fn
 
         forward = lambda x, r, w, b, _: layer_norm_fn(x, w, b, r, eps=1e-5, dropout_p=p)  # noqa: E731
+    elif name == "liger":
+        from liger_kernel.ops.layer_norm import LigerLayerNormFunction as Liger
+
+        forward = lambda x, r, w, b, _: Liger.apply(r + F.dropout(x, p), w, b, 1e-5)  # noqa: E731
 
     def step(grad: Tensor, *tensors: Tensor) -> list[Tensor]:
         output = forward(*tensors[:4], tensors[4] if has_input_bias else None)
@@ -121,10 +125,11 @@ def main() -> None:
     shapes = [(int(rows), int(width), getattr(torch, name)) for rows, width, name in asked]
     shapes = shapes or SHAPES
     cases = [Case(rows, width, dtype, p) for rows, width, dtype in shapes for p in (0.0, 0.1)]
-    peers = ["compiled"] * (not options.no_compile) + ["flash"] * HAS_FLASH
+    installed = [name for name, package in PACKAGES.items() if importlib.util.find_spec(package)]
+    peers = ["compiled"] * (not options.no_compile) + installed
     harness.start(options, cases, lambda case: [variant(n, case.p)(*case.tensors()) for n in peers])
-    if not HAS_FLASH:
-        harness.say("flash_attn is not installed: it is left out")
+    for name in PACKAGES.keys() - installed:
+        harness.say(f"{PACKAGES[name]} is not installed: it is left out")
     names = ["syncnorm", WITH_BIAS, "eager", *peers]
     bandwidth, results, wall = harness.bandwidth(), {}, {}
     harness.row("GPU us", ["ceiling", *names])
@@ -139,7 +144,7 @@ def main() -> None:
     for p in (0.0, 0.1) if peers else ():
         ratios = [min(t[n] for n in peers) / t["syncnorm"] for c, t in results.items() if c.p == p]
         harness.summarise(f"speed-up over the better peer, p={p}", ratios)
-    names = [name for name in names if name not in (WITH_BIAS, "flash")]
+    names = [name for name in names if name not in (WITH_BIAS, *PACKAGES)]
     harness.row("wall us, called eagerly", names)
     for case, has_input_bias in itertools.product(cases[:2], (True, False)):
         label = f"{case} {WITH_BIAS * has_input_bias}".strip()
