@@ -77,7 +77,9 @@ class Ballot:
 
 def decline(group: Group, exchange: str) -> None:
     """For a rank that wants another exchange: one that wants this one must not wait for it."""
-    Ballot(group).post("offer", {"objection": f"SYNCNORM_EXCHANGE is {exchange!r}"})
+    ballot = Ballot(group)
+    ballot.post("offer", {"objection": f"SYNCNORM_EXCHANGE is {exchange!r}"})
+    ballot.post("closed", True)
 
 
 class PeerExchange(Exchange):
@@ -191,18 +193,21 @@ _released: list[tuple[list[Any], Ballot]] = []
 
 
 def _release(ports: list[Any], ballot: Ballot) -> None:
-    _released.append((ports, ballot))
+    _released.insert(0, (ports, ballot))
     _free_what_is_closed(_CLOSING_SECONDS if ports else 0)
 
 
 def _free_what_is_closed(patience: float) -> None:
-    """An inbox may be freed only once no other rank maps it. The rest wait for the next try."""
-    for _ in range(len(_released)):
+    """An inbox may be freed only once no other rank maps it. The rest wait for the next try.
+
+    Only the first is waited for: a wait for an older one would keep the other ranks waiting too.
+    """
+    for index in range(len(_released)):
         ports, ballot = entry = _released.pop(0)
         with contextlib.suppress(RuntimeError):  # The store or the GPU is gone, as the job ends.
             if all(port.close() for port in ports):
                 ballot.post("closed", True)
-                if not ports or ballot.has_everyone("closed", patience):
+                if not ports or ballot.has_everyone("closed", 0 if index else patience):
                     for port in ports:
                         port.free()
                     continue
