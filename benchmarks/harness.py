@@ -220,9 +220,9 @@ def draw(
     for index, (name, values) in enumerate(series.items()):
         places = [place + width * (index - (len(series) - 1) / 2) for place in range(len(labels))]
         bars = axes.bar(places, values, width, label=name, color=colours.get(name, "C9"))
-        axes.bar_label(bars, fmt="%.1f", fontsize=8)
+        axes.bar_label(bars, fmt="%.1f", fontsize=8, rotation=90, padding=2)
     axes.set_xticks(range(len(labels)), labels, fontsize=9)
     axes.set(title=title, ylabel=unit)
-    axes.margins(y=0.1)
-    axes.legend()
+    axes.margins(y=0.15)
+    figure.legend(loc="outside right upper")
     figure.savefig(path, dpi=100)
