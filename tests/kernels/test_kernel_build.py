@@ -102,18 +102,23 @@ def test_kernels_compile_for_each_architecture_that_the_readme_names(arch):
     if arch not in compiler.nvrtc.getSupportedArchs():
         pytest.skip("this NVRTC does not have it")
     types = torch.bfloat16, *[torch.float32] * 4
-    variant = batch_norm_programs.Variant(*types, True, "relu", True, False, True)
+    is_masked = arch == 70  # Masks take long to compile, and use nothing that a later GPU lacks.
+    variant = batch_norm_programs.Variant(*types, True, "relu", True, False, is_masked)
     rows = layer_norm_programs.Variant(768, True, *types[:4], True, False, types[0], True, types[0])
     gpu = H100 if arch >= 90 else T4
     programs = [
         *(batch_norm_programs.program(kernel, variant) for kernel in batch_norm_programs.RECORDS),
         layer_norm_programs.forward_program(rows, *types[1:3], False)[0],
         layer_norm_programs.backward_program(rows, True, types[1:4], gpu)[0],
-        layer_norm_programs.backward_program(rows._replace(width=20_000), True, types[1:4], gpu)[0],
         layer_norm_programs.column_sums_program(types[0], types[1:4]),
         peer.PROGRAM,
         tickets.PROGRAM,
     ]
+    if gpu.is_hopper_or_later:
+        wide = rows._replace(width=10_000, dropout=False)
+        program, tiling = layer_norm_programs.backward_program(wide, False, types[1:4], gpu)
+        assert tiling.cluster > 1
+        programs.append(program)
     assert all(build(program, arch=arch).startswith(b"\x7fELF") for program in programs)
 
 
