@@ -115,7 +115,7 @@ def test_kernels_compile_for_each_architecture_that_the_readme_names(arch):
         tickets.PROGRAM,
     ]
     if gpu.is_hopper_or_later:
-        wide = rows._replace(width=10_000, dropout=False)
+        wide = rows._replace(width=20_000, dropout=False)
         program, tiling = layer_norm_programs.backward_program(wide, False, types[1:4], gpu)
         assert tiling.cluster > 1
         programs.append(program)
