@@ -4,6 +4,7 @@ from math import hypot, inf
 from typing import NamedTuple
 
 from ..runtime.gpu import Gpu
+from ..runtime.sizes import ceil_div
 
 
 class Tiles(NamedTuple):
@@ -60,10 +61,6 @@ class Choice(NamedTuple):
     splits: int  # Blocks that share a tile.
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def quickest(
     costs: Costs,
     walk: str,
@@ -73,22 +70,21 @@ def quickest(
     tensor_bytes: float,
     gpu: Gpu,
 ) -> Choice:
-    passes, waves_us, steps_us, line, sector, crowding, per_channel, sharing, partial = costs
-    wave_us, step_us, (multiprocessors, bandwidth, *_) = waves_us[walk], steps_us[walk], gpu
-    room, best = blocks_per_sm * multiprocessors, (inf, options[0], 1)
+    wave_us, step_us = costs.wave[walk], costs.step[walk]
+    room, best = blocks_per_sm * gpu.multiprocessors, (inf, options[0], 1)
     for tiles in options:
-        _, tile_channels, folded, steps, line_waste, sector_waste = tiles
-        count, folds = ceil_div(folded, tile_channels), folded // channels
-        waste = line * line_waste + sector * sector_waste
-        memory_us = passes * tensor_bytes / bandwidth * (1 + waste)
-        for splits in _splittings(room // count, steps):
-            blocks = count * splits
+        count = ceil_div(tiles.folded_channels, tiles.channels)
+        folds = tiles.folded_channels // channels
+        waste = costs.line * tiles.line_waste + costs.sector * tiles.sector_waste
+        memory_us = costs.passes * tensor_bytes / gpu.bandwidth * (1 + waste)
+        for splits in _splittings(room // count, tiles.steps):
+            blocks, steps = count * splits, ceil_div(tiles.steps, splits)
             waves = ceil_div(blocks, room)
-            us = waves * wave_us + hypot(memory_us, waves * ceil_div(steps, splits) * step_us)
-            us += crowding * (2 * blocks > room)
-            us += per_channel * tile_channels * ceil_div(blocks, multiprocessors)
+            us = waves * wave_us + hypot(memory_us, waves * steps * step_us)
+            us += costs.crowding * (2 * blocks > room)
+            us += costs.channel * tiles.channels * ceil_div(blocks, gpu.multiprocessors)
             if splits * folds > 1:
-                us += sharing + partial * min(tile_channels, channels) * splits * folds
+                us += costs.sharing + costs.partial * min(tiles.channels, channels) * splits * folds
             if us < best[0]:
                 best = us, tiles, splits
     return Choice(*best)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ..runtime.arguments import Int32, Int64, UInt32
 from ..runtime.gpu import Gpu
-from .estimate import SUMMING, WRITING, Tiles, ceil_div, quickest
+from ..runtime.sizes import ceil_div
+from .estimate import SUMMING, WRITING, Tiles, quickest
 
 THREADS = 256
 COLUMNS_BLOCKS = 2  # Blocks per multiprocessor. Per-lane channels need twice the registers.

@@ -17,6 +17,7 @@ from ..._plan_cache import record
 from ..._torch import cuda
 from ..runtime.compiler import Program
 from ..runtime.launch import Kernel, gpu_of, launch_stream
+from ..runtime.sizes import ceil_div
 from . import programs
 from .programs import Variant
 from .tiling import Tiling
@@ -102,14 +103,14 @@ class CudaSteps:
         kernel, block_rows = _forward_kernel(
             self.device, variant, types.bias, types.input_bias, self.returns_mask
         )
-        grid = -(-self.rows // block_rows), 1
+        grid = ceil_div(self.rows, block_rows), 1
         launch = kernel.bind(grid, **self.problem, eps=self.options.eps)
         return self.forwards.setdefault(aligned, launch)
 
     def _bind_backward(self, aligned: bool, has_grad_z: bool, needs: Types) -> _Backward:
         variant, parameters = self._variant(aligned, needs.residual), needs.parameters
         row_sums, main, tiling = _backward_kernels(self.device, variant, has_grad_z, parameters)
-        segments, row_blocks = tiling.segments(variant.row), -(-self.rows // tiling.block_rows)
+        segments, row_blocks = tiling.segments(variant.row), ceil_div(self.rows, tiling.block_rows)
         resident = tiling.blocks_per_sm * gpu_of(self.device).multiprocessors // segments
         resident = main.resident_clusters(segments) if tiling.cluster > 1 else resident
         blocks = min(row_blocks, max(1, resident))
@@ -118,7 +119,9 @@ class CudaSteps:
         column_sums = None
         if any(parameters):
             second = _column_sums_kernel(self.device, self.dtype, parameters)
-            column_sums = second.bind((-(-self.width // 32), 3), blocks=blocks, width=self.width)
+            column_sums = second.bind(
+                (ceil_div(self.width, 32), 3), blocks=blocks, width=self.width
+            )
         bound = _Backward(blocks, segments * tiling.segmented, launches, column_sums)
         return self.backwards.setdefault((aligned, has_grad_z, needs), bound)
 

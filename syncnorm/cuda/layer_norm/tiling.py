@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..runtime.gpu import Gpu
+from ..runtime.sizes import ceil_div
 
 _WARP = 32
 _FORWARD_BLOCK, _BACKWARD_BLOCK = 128, 256
@@ -25,7 +26,7 @@ class Row(NamedTuple):
 
     @property
     def vectors(self) -> int:
-        return -(-self.width // self.lanes)
+        return ceil_div(self.width, self.lanes)
 
 
 class Held(NamedTuple):
@@ -57,7 +58,7 @@ class Tiling(NamedTuple):
         return _REGISTERS // self.registers // self.threads
 
     def segments(self, row: Row) -> int:
-        return -(-row.vectors // (self.row_threads * self.chunks))
+        return ceil_div(row.vectors, self.row_threads * self.chunks)
 
     def fullness(self, row: Row) -> float:
         return row.vectors / (self.row_threads * self.chunks)
@@ -68,13 +69,13 @@ class Tiling(NamedTuple):
         segment = self.row_threads * self.chunks * row.lanes
         step = self.row_threads * row.lanes // (row.pieces if self.row_threads <= _WARP else 1)
         last = (row.width - 1) % segment + 1
-        return last // step * step, min(segment, -(-row.width // step) * step)
+        return last // step * step, min(segment, ceil_div(row.width, step) * step)
 
 
 def _fit(row: Row, chunks: int, block: int, registers: int) -> Tiling:
     """A row's threads are a power of two within a warp, or whole warps."""
-    needed = -(-row.vectors // chunks)
-    threads = 1 << (needed - 1).bit_length() if needed <= _WARP else -(-needed // _WARP) * _WARP
+    needed = ceil_div(row.vectors, chunks)
+    threads = 1 << (needed - 1).bit_length() if needed <= _WARP else ceil_div(needed, _WARP) * _WARP
     return Tiling(threads, chunks, max(1, block // threads), registers)
 
 
@@ -97,9 +98,8 @@ def forward_tiling(row: Row) -> Tiling:
 
 def backward_tiling(row: Row, held: Held, gpu: Gpu) -> Tiling:
     for cluster in (1, 2, 4, 8) if gpu.is_hopper_or_later else (1,):
-        tiling = _in_one_block(row._replace(width=-(-row.width // cluster)), held, gpu)
-        is_exact = tiling is not None and tiling.segments(row) == cluster
-        if tiling and is_exact and (cluster == 1 or tiling.block_rows == 1):
+        tiling = _in_one_block(row._replace(width=ceil_div(row.width, cluster)), held, gpu)
+        if tiling and tiling.segments(row) == cluster and (cluster == 1 or tiling.block_rows == 1):
             return tiling._replace(cluster=cluster)
     segment = row._replace(width=_SEGMENT_COLUMNS, is_light=False)
     return backward_tiling(segment, held, gpu)._replace(segmented=True)

@@ -9,6 +9,7 @@ import torch
 
 from . import libcuda
 from ._cupy import runtime
+from .sizes import ceil_div
 
 _SEMAPHORE_BYTES, _PINNED_BYTES = 64, 1 << 16
 _RELAXED_CAPTURE, _PORTABLE_AND_MAPPED = 2, 3
@@ -59,7 +60,7 @@ def pinned_zeros(size: int) -> int:
 
     It is never freed, as a graph may write to it at any time.
     """
-    size = -(-size // 64) * 64
+    size = ceil_div(size, 64) * 64
     with _pinned_lock:
         if _pinned[0] + size > _pinned[1]:
             runtime.setDevice(torch.cuda.current_device())  # The thread may have no context.
