@@ -18,8 +18,8 @@ from torch import Tensor
 from syncnorm.functional import dropout_residual_layer_norm
 
 WIDTHS = [
-    32, 33, 64, 100, 196, 255, 384, 768, 1023, 2049, 5120, 8191, 16383, 16384, 28673, 32768, 65535,
-    65536,
+    32, 33, 40, 64, 65, 72, 100, 196, 255, 384, 768, 1023, 1025, 1152, 1600, 2049, 4096, 5120, 7168,
+    8191, 8192, 12288, 12296, 16383, 16384, 28673, 32768, 50002, 55001, 57344, 65535, 65536,
 ]  # fmt: skip
 LAYER_NORM_ELEMENTS = 2**25
 HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None

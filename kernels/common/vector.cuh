@@ -101,6 +101,29 @@ struct Vector {
     for (int w = 0; w < kWords; ++w) __stwb(reinterpret_cast<Word*>(to) + w, words[w]);
   }
 
+  // The vector at `from + shift`, for a shift below N. It reads up to 2 N elements, as three aligned
+  // halves. Registers cannot be indexed, so they then move by each bit of the rest in turn.
+  static DEVICE Vector load_shifted(const T* from, unsigned shift) {
+    using Half = Vector<T, N / 2>;
+    constexpr int kPerHalf = sizeof(Half) / 4;
+    unsigned words[3 * kPerHalf];
+#pragma unroll
+    for (int h = 0; h < 3; ++h) {
+      const Half half = Half::template load<Cache::kKeep>(from + (shift & N / 2) + h * N / 2);
+      memcpy(words + h * kPerHalf, &half, sizeof(half));
+    }
+    const unsigned bytes = shift % (N / 2) * sizeof(T);
+#pragma unroll
+    for (int step = kPerHalf / 2; step > 0; step /= 2)
+#pragma unroll
+      for (int i = 0; i + step < 3 * kPerHalf; ++i) words[i] = bytes & 4 * step ? words[i + step] : words[i];
+#pragma unroll
+    for (int i = 0; i < 2 * kPerHalf; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], bytes % 4 * 8);
+    Vector v;
+    memcpy(v.units, words, sizeof(v));
+    return v;
+  }
+
   // Element by element, for ragged ends and misaligned tensors. Bit j of `lanes` picks lane j.
   static DEVICE Vector load_lanes(const T* from, unsigned lanes) {
     T values[N];

@@ -28,13 +28,13 @@ struct ColumnSums {
 
   DEVICE ColumnSums() {
 #pragma unroll
-    for (int i = 0; i < SHARED_SUMS * kChunks * kLanes; ++i) in_shared(i) = 0;
+    for (int i = 0; i < SHARED_SUMS * kWholeChunks * kLanes; ++i) in_shared(i) = 0;
   }
 
   DEVICE Acc& operator()(int parameter, int chunk, int lane) {
     const int place = __popc(NEEDED_PARAMETERS >> (parameter + 1));  // Among the needed, from the last.
-    if (!is_needed(parameter) || place >= SHARED_SUMS) return in_registers[parameter][chunk][lane];
-    return in_shared((place * kChunks + chunk) * kLanes + lane);
+    const bool is_shared = is_needed(parameter) && place < SHARED_SUMS && chunk < kWholeChunks;
+    return is_shared ? in_shared((place * kWholeChunks + chunk) * kLanes + lane) : in_registers[parameter][chunk][lane];
   }
 
   static DEVICE Acc& in_shared(int i) {
@@ -44,9 +44,10 @@ struct ColumnSums {
 };
 
 // Adds up the block's rows in a fixed order, and writes the sums to its partials.
-DEVICE void flush(const Arguments& a, int segment, ColumnSums& sums) {
+DEVICE void flush(const Arguments& a, int segment, int head, ColumnSums& sums) {
   constexpr int kColumns = kRowThreads * kLanes;
   __shared__ Acc by_row[kBlockRows][kColumns + kColumns / kWarp];
+  const int thread = threadIdx.x % kRowThreads;
   const auto entry = [&](int row, int i) -> Acc& { return by_row[row][i + i / kWarp]; };
 #pragma unroll
   for (int p = 0; p < kParameters; ++p) {
@@ -54,14 +55,16 @@ DEVICE void flush(const Arguments& a, int segment, ColumnSums& sums) {
     Acc* partials = a.partials + (int64(p) * gridDim.y + blockIdx.y) * a.problem.width;
 #pragma unroll
     for (int k = 0; k < kChunks; ++k) {
+      const bool is_edge = k == kWholeChunks;
       __syncthreads();
 #pragma unroll
-      for (int j = 0; j < kLanes; ++j)
-        entry(threadIdx.x / kRowThreads, column_of(threadIdx.x % kRowThreads, j)) = sums(p, k, j);
+      for (int j = 0; j < (is_edge ? 1 : kLanes); ++j)
+        entry(threadIdx.x / kRowThreads, is_edge ? thread : column_of(thread, j)) = sums(p, k, j);
       __syncthreads();
       for (int i = threadIdx.x; i < kColumns; i += kThreads) {
-        const int column = segment * kSegment + k * kColumns + i;
-        if (column >= a.problem.width) break;
+        const int in_body = segment * kSegment + k * kColumns + i;
+        const int column = is_edge ? edge_column(a.problem, head, segment, i) : head + in_body;
+        if (is_edge ? column >= a.problem.width : in_body >= body_of(a.problem)) break;
         Acc sum = 0;
 #pragma unroll 8
         for (int row = 0; row < kBlockRows; ++row) sum += entry(row, i);
@@ -74,7 +77,7 @@ DEVICE void flush(const Arguments& a, int segment, ColumnSums& sums) {
 // Starts the next row on its way to L2. The sums leave no registers to load it into.
 template <class T>
 DEVICE void prefetch(const T* matrix, const Place& place) {
-  const int ahead = place.vector - place.column;
+  const int ahead = kAligned ? 0 : place.vector - place.column;
   if (place.left > 0 && ahead < place.left) prefetch(matrix + place.offset + ahead);
 }
 
@@ -115,7 +118,7 @@ struct Segment {
 #pragma unroll
     for (int k = 0; k < kChunks; ++k) {
       for_lanes(k, [&](int, Acc normalised, Acc g) { mine += {g, g * normalised}; });
-      if (kChunks > 2) forget_unpacked(grad_output[k]), forget_unpacked(z[k]);
+      if (kWholeChunks > 2 && !place(k).is_edge) forget_unpacked(grad_output[k]), forget_unpacked(z[k]);
     }
     return mine;
   }
@@ -125,7 +128,7 @@ struct Segment {
 // Last rows first, so that the main kernel finds its first ones in L2.
 extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     syncnorm_layer_norm_row_sums(const Arguments a) {
-  const unsigned block = gridDim.x - 1 - blockIdx.x, segments = (a.problem.width - 1) / kSegment + 1;
+  const unsigned block = gridDim.x - 1 - blockIdx.x, segments = (body_of(a.problem) - 1) / kSegment + 1;
   const int64 row = int64(block / segments) * kBlockRows + threadIdx.x / kRowThreads;
   const Pair<Acc> sums = row_sum(Segment<Cache::kKeep>(a, row, block % segments).sums(), 0);
   if (row < a.problem.rows && threadIdx.x % kRowThreads == 0) a.row_sums[row * segments + block % segments] = sums;
@@ -148,9 +151,12 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(kThreads, BLOCKS_PER_SM
   Cluster cluster;
   const uint64 seed = kDropout ? *problem.seed : 0;
 
-  int turn = 0;
-  for (int64 first = int64(blockIdx.y) * kBlockRows; first < problem.rows; first += stride) {
-    const int64 row = first + threadIdx.x / kRowThreads;
+  // A thread's sums are for fixed columns, so a block's rows must have one head. kPeriod divides
+  // gridDim.y, unless each row has a block of its own.
+  const int64 start = int64(blockIdx.y / kPeriod) * kPeriod * kBlockRows + blockIdx.y % kPeriod;
+  unsigned rows_done = 0;
+  for (int64 first = start; first < problem.rows; first += stride, ++rows_done) {
+    const int64 row = first + threadIdx.x / kRowThreads * kPeriod;
     const Acc scale = scale_of(problem, row);
     Segment<Cache::kStream> segment(a, row, index);
 #pragma unroll
@@ -162,8 +168,8 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(kThreads, BLOCKS_PER_SM
     }
     Pair<Acc> means;
     if constexpr (kSegmented) means = sum_segments(a, row);
-    else if constexpr (kCluster > 1) means = cluster.sum(segment.sums());
-    else means = row_sum(segment.sums(), turn ^= 1);
+    else if constexpr (kCluster > 1) means = cluster.sum(segment.sums(), rows_done);
+    else means = row_sum(segment.sums(), rows_done % 2);
     means = {kRms ? 0 : means.first * share, means.second * share};
 
 #pragma unroll
@@ -181,8 +187,9 @@ extern "C" __global__ void IN_CLUSTERS __launch_bounds__(kThreads, BLOCKS_PER_SM
       apply_dropout(problem, seed, place, scale, gradient);
       place.store(a.grad_input, Chunk<Input>::of(gradient));
 #pragma unroll
-      for (int j = 0; j < kLanes; ++j) sums(kInputBias, k, j) += gradient[j];
+      for (int j = 0; j < kLanes; ++j)
+        if (place.may_have(j)) sums(kInputBias, k, j) += gradient[j];
     }
   }
-  flush(a, index, sums);
+  flush(a, index, head_of(problem, start), sums);
 }

@@ -23,8 +23,6 @@ struct Cluster {
     uint64 barrier;
   };
 
-  unsigned rows_done = 0;
-
   static DEVICE Inbox& inbox(int turn) {
     __shared__ Inbox inboxes[2];
     return inboxes[turn];
@@ -41,10 +39,10 @@ struct Cluster {
   }
 
   // The sum over all the cluster's threads, given to each.
-  DEVICE Pair<Acc> sum(Pair<Acc> mine) {
+  DEVICE Pair<Acc> sum(Pair<Acc> mine, unsigned rows_done) const {
     Inbox& box = inbox(rows_done % 2);
     const int lane = threadIdx.x % kWarp;
-    const unsigned barrier = address(&box.barrier), phase = rows_done++ / 2 % 2;
+    const unsigned barrier = address(&box.barrier), phase = rows_done / 2 % 2;
     mine = lane_sum(mine, kWarp);
     if (threadIdx.x == 0)
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "n"(sizeof(box.terms)) : "memory");

@@ -71,7 +71,7 @@ DEVICE void for_chunks(const Arguments& a, const Segment& segment, Chunk<Z> (&z)
 #pragma unroll
   for (int k = 0; k < kChunks; ++k) {
     const Place place = segment.place(a, k);
-    if (kChunks > 2) forget_unpacked(z[k]);
+    if (kWholeChunks > 2 && !place.is_edge) forget_unpacked(z[k]);
     if (place.has(0)) visit(place, z[k]);
   }
 }
@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   // Last rows first: the kernel before left those in L2, and the one after starts with the first.
   const int64 row = int64(gridDim.x - 1 - blockIdx.x) * kBlockRows + threadIdx.x / kRowThreads;
   if (kBlockRows == 1) __builtin_assume(row < a.problem.rows);
-  const Segment last = {row, kSegmented ? (a.problem.width - 1) / kSegment : 0, false};
+  const Segment last = {row, kSegmented ? (body_of(a.problem) - 1) / kSegment : 0, false};
   const Acc share = a.problem.share;
   const auto mean_of = [&](Acc mine) { return kRms ? 0 : row_sum(mine, 0) * share; };
   Chunk<Z> z[kChunks];

@@ -1,6 +1,6 @@
 // How the threads of a layer-norm kernel hold a row, and what both directions share.
 //
-// kRowThreads threads hold a segment of a row in registers, kChunks vectors each. Mostly that is
+// kRowThreads threads hold a segment of a row in registers, kChunks chunks each. Mostly that is
 // the whole row. Unless kSegmented, all segments are held at once, and memory is read once.
 #pragma once
 #include "layer_norm/dropout.cuh"
@@ -14,11 +14,13 @@ using Weight = WEIGHT_T;
 using Acc = ACCUMULATOR_T;
 
 constexpr int kLanes = LANES;
-constexpr int kChunks = CHUNKS;
+constexpr bool kPeeled = PEELED;
+constexpr int kWholeChunks = CHUNKS;
+constexpr int kChunks = kWholeChunks + kPeeled;  // With the edge, if there is one.
 constexpr int kRowThreads = ROW_THREADS;
 constexpr int kBlockRows = BLOCK_ROWS;
 constexpr int kThreads = kRowThreads * kBlockRows;
-constexpr int kSegment = kRowThreads * kChunks * kLanes;
+constexpr int kSegment = kRowThreads * kWholeChunks * kLanes;
 constexpr bool kSegmented = SEGMENTED;
 constexpr int kLeastColumns = LEAST_COLUMNS, kMostColumns = MOST_COLUMNS;  // Of any segment.
 constexpr bool kDropout = DROPOUT;
@@ -52,27 +54,47 @@ DEVICE int column_of(unsigned thread, int lane) {
   return thread / kTeam * kTeam * kLanes + thread % kTeam * kPiece + lane / kPiece * kStride + lane % kPiece;
 }
 
+// Or else such a row is peeled. Its body starts at its first aligned element, after a head of fewer
+// than kLanes, and is moved in whole vectors. Head and tail make an extra chunk, the edge, with one
+// element for each of the first threads. Rows that are kPeriod apart have the same head.
+constexpr int kPeriod = kPeeled ? kLanes : 1;
+static_assert(!kPeeled || (kAligned && !kDropout && kRowThreads >= 2 * kLanes));
+
+DEVICE int head_of(const Problem& problem, int64 row) { return -(unsigned(row) * problem.width) % kPeriod; }
+
+// Short enough to fit after any head, with a whole vector of the parameters to spare.
+DEVICE int body_of(const Problem& problem) { return kPeeled ? (problem.width & -kLanes) - kLanes : problem.width; }
+
+// The edge belongs to the first segment. A thread without an element gets a column beyond the row.
+DEVICE int edge_column(const Problem& problem, int head, int segment, int thread) {
+  return segment ? problem.width : thread < head ? thread : thread + body_of(problem);
+}
+
 // One chunk of a row. Beyond the tensor it has no lanes: it loads zeros and stores nothing.
 // A null matrix is not stored to.
 struct Place {
   int64 row, offset;
   int column, left;  // Of the first lane, and the columns from there on.
   int least, most;   // Bounds on `left` that the compiler knows, which spare most lanes a test.
-  bool is_in_tensor;
+  bool is_in_tensor, is_edge;
   int vector;        // The first column that it would hold if rows were aligned.
+  int head;          // The columns before the row's body.
 
   DEVICE Place(const Problem& problem, int64 row, int segment, int chunk, bool is_full = false) : row(row) {
-    const int first = chunk * kRowThreads * kLanes;
-    column = segment * kSegment + first + column_of(threadIdx.x % kRowThreads, 0);
-    vector = segment * kSegment + first + threadIdx.x % kRowThreads * kLanes;
-    offset = row * problem.width + column;
+    const int first = chunk * kRowThreads * kLanes, thread = threadIdx.x % kRowThreads;
+    const int in_body = segment * kSegment + first + column_of(thread, 0);
     is_in_tensor = row < problem.rows;
-    left = is_in_tensor ? problem.width - column : 0;
+    is_edge = chunk == kWholeChunks;
+    head = head_of(problem, row);
+    column = is_edge ? edge_column(problem, head, segment, thread) : head + in_body;
+    vector = segment * kSegment + first + thread * kLanes;
+    offset = row * problem.width + column;
+    left = !is_in_tensor ? 0 : is_edge ? problem.width - column : body_of(problem) - in_body;
     least = (is_full ? kSegment : kLeastColumns) - first - column_of(kRowThreads - 1, 0);
     most = kMostColumns - first;
   }
 
-  DEVICE bool may_have(int lane) const { return lane / kPiece * kStride < most; }
+  DEVICE bool may_have(int lane) const { return is_edge ? lane == 0 : lane / kPiece * kStride < most; }
 
   DEVICE bool has(int lane) const {
     const int piece = lane / kPiece * kStride;
@@ -81,6 +103,7 @@ struct Place {
 
   template <Cache kCache, class T>
   DEVICE Chunk<T> read(const T* base, int64 index) const {
+    if (is_edge) return Chunk<T>::load_lanes(base + index, has(0));
     if constexpr (kAligned) return has(0) ? Chunk<T>::template load<kCache>(base + index) : Chunk<T>{};
     else return Chunk<T>::template load_pieces<kPiece, kStride>(base + index, [&](int j) { return has(j); });
   }
@@ -91,14 +114,18 @@ struct Place {
   }
 
   template <bool kExists, class T>
-  DEVICE Chunk<T> load_parameter(const T* vector) const {
-    return kExists ? read<Cache::kKeep>(vector, column) : Chunk<T>{};
+  DEVICE Chunk<T> load_parameter(const T* parameter) const {
+    if constexpr (kExists && kPeeled) {
+      if (!is_edge) return has(0) ? Chunk<T>::load_shifted(parameter + vector, head) : Chunk<T>{};
+    }
+    return kExists ? read<Cache::kKeep>(parameter, column) : Chunk<T>{};
   }
 
   template <class T>
   DEVICE void store(T* matrix, const Chunk<T>& values) const {
     if (!matrix || !has(0)) return;
-    if constexpr (kAligned) values.store(matrix + offset);
+    if (is_edge) values.store_lanes(matrix + offset, 1);
+    else if constexpr (kAligned) values.store(matrix + offset);
     else values.template store_pieces<kPiece, kStride>(matrix + offset, [&](int j) { return has(j); });
   }
 };

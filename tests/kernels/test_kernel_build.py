@@ -114,11 +114,10 @@ def test_kernels_compile_for_each_architecture_that_the_readme_names(arch):
         peer.PROGRAM,
         tickets.PROGRAM,
     ]
-    if gpu.is_hopper_or_later:
-        wide = rows._replace(width=20_000, dropout=False)
-        program, tiling = layer_norm_programs.backward_program(wide, False, types[1:4], gpu)
-        assert tiling.cluster > 1
-        programs.append(program)
+    odd = rows._replace(width=20_001, residual=None, z=types[0], dropout=False)
+    program, tiling = layer_norm_programs.backward_program(odd, False, types[1:4], gpu)
+    assert odd.row.is_peeled and (tiling.cluster > 1) == gpu.is_hopper_or_later
+    programs.append(program)
     assert all(build(program, arch=arch).startswith(b"\x7fELF") for program in programs)
 
 

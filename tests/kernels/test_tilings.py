@@ -1,7 +1,6 @@
 """Tilings cover their tensor and respect the kernels' limits, for any shape and GPU."""
 
-from math import gcd
-
+from gpus import H100
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -48,13 +47,13 @@ def assert_covers(chosen, channels, lanes):
     st.integers(1, 40_000) | sizes,
     st.sampled_from([(8, 4, 4), (4, 6, 4), (4, 8, 4), (2, 16, 8)]),
     st.integers(0, 3),
-    st.booleans(),
-    st.booleans(),
+    st.tuples(st.booleans(), st.booleans(), st.booleans()),
     gpus,
 )
-def test_layer_norm_tilings_hold_the_row(width, types, sums, aligned, is_light, gpu):
+def test_layer_norm_tilings_hold_the_row(width, types, sums, flags, gpu):
     lanes, row_bytes, sum_bytes = types
-    row = layer_norm.Row(width, lanes, lanes // gcd(width, lanes) if aligned else lanes, is_light)
+    row = layer_norm.Row.of(width, lanes, *flags)
+    assert lanes <= width - row.width < 2 * lanes if row.is_peeled else row.width == width
     b = layer_norm.backward_tiling(row, layer_norm.Held(row_bytes, sums, sum_bytes), gpu)
     assert b.shared_sums <= sums
     assert b.shared_bytes == b.shared_sums * b.threads * b.chunks * lanes * sum_bytes
@@ -65,10 +64,25 @@ def test_layer_norm_tilings_hold_the_row(width, types, sums, aligned, is_light, 
     assert b.cluster == 1 or (gpu.is_hopper_or_later and b.block_rows == 1 and not b.segmented)
     for p in (layer_norm.forward_tiling(row), b):
         segment, (least, most) = p.row_threads * p.chunks * lanes, p.column_bounds(row)
-        columns = [min(segment, width - start) for start in range(0, width, segment)]
+        columns = [min(segment, row.width - start) for start in range(0, row.width, segment)]
         assert least <= min(columns) and max(columns) <= most <= segment
         assert len(columns) == p.segments(row)
         assert len(columns) > 1 if p.segmented else len(columns) == p.cluster
         assert not p.segmented or p.row_threads >= 32
+        assert not row.is_peeled or p.row_threads >= 2 * lanes
         assert p.threads % 32 == 0 and p.threads <= 1024
         assert p.row_threads % 32 == 0 or 32 % p.row_threads == 0
+
+
+@given(st.integers(0, 3000), st.integers(0, 300), st.sampled_from([1025, 2051, 9005]))
+def test_each_backward_block_takes_rows_that_start_alike(rows, resident, width):
+    row = layer_norm.Row.of(width, 8, aligned=True, residual=False, dropout=False)
+    tiling = layer_norm.backward_tiling(row, layer_norm.Held(4, 2, 4), H100)
+    blocks, slots = tiling.backward_blocks(row, rows, resident), tiling.block_rows
+    taken = []
+    for block in range(blocks):  # As in backward.cu.
+        firsts = range(block // 8 * 8 * slots + block % 8, rows, blocks * slots)
+        mine = [each for first in firsts for each in range(first, rows, 8)[:slots]]
+        assert len({each * width % 8 for each in mine}) <= 1
+        taken += mine
+    assert sorted(taken) == list(range(rows))

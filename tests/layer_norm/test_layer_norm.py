@@ -47,6 +47,28 @@ def test_widths_without_residual_or_dropout(device, width, dtype):
     check(make((11, width), device, dtype, without=["residual", "input_bias"]))
 
 
+@pytest.mark.parametrize("shape", [(1, 1025), (7, 1027), (9, 2053), (67, 1031)], ids=str)
+@pytest.mark.parametrize("parameters", [torch.float16, torch.float32], ids=str)
+def test_odd_widths_without_dropout(device, shape, parameters, poisoned_memory):
+    """Each of 8 rows in turn starts at another place in a vector."""
+    tensors = make(shape, device, torch.float16)
+    tensors |= {name: tensors[name].to(parameters) for name in NAMES[2:]}
+    poisoned_memory()
+    check(tensors, use="both")
+    check(tensors | {"residual": None, "bias": None}, rms=True, zero_centered_weight=True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("without", [(), ("residual", "input_bias")], ids=["all", "plain"])
+@pytest.mark.parametrize(
+    "shape", [(9001, 1029), (601, 8191), (333, 16_383), (77, 65_535), (21, 170_003)], ids=str
+)
+def test_blocks_take_many_odd_rows_in_turn(shape, without, poisoned_memory):
+    tensors = make(shape, "cuda", torch.float16, without)
+    poisoned_memory()
+    check(tensors)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("width", [20_480, 28_673, 65_536])

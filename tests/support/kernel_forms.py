@@ -24,6 +24,7 @@ BATCH_NORM_SHAPES = [
 LARGE_SHAPES = [(50_001, 232), (41, 128, 4096), (41, 128, 4099)]  # For each walk's main loop.
 LAYER_NORM_SHAPES = [
     (37, 7), (37, 96), (5, 1026), (9, 4096), (3, 12288), (0, 8),
+    (21, 1025),  # Peeled, unless it has dropout.
     (100, 40_001),  # Clusters, which take several rows each.
     (2, 170_001),  # Too wide for them.
 ]  # fmt: skip

@@ -1,6 +1,5 @@
 """What the layer-norm kernels are compiled for, and the structs that they take."""
 
-from math import gcd
 from typing import Annotated, NamedTuple
 
 import torch
@@ -92,8 +91,7 @@ class Variant(NamedTuple):
     def row(self) -> Row:
         moved = self.input, self.residual or self.z, self.z, self.output
         lanes = 16 // max(dtype.itemsize for dtype in moved)
-        pieces = lanes // gcd(self.width, lanes) if self.aligned else lanes
-        return Row(self.width, lanes, pieces, is_light=not (self.residual or self.dropout))
+        return Row.of(self.width, lanes, self.aligned, bool(self.residual), self.dropout)
 
     def macros(self, tiling: Tiling) -> dict[str, torch.dtype | str | float]:
         row = self.row
@@ -118,6 +116,7 @@ class Variant(NamedTuple):
             "BLOCK_ROWS": tiling.block_rows,
             "SEGMENTED": tiling.segmented,
             "PIECE": row.lanes // row.pieces,
+            "PEELED": row.is_peeled,
             "DROPOUT": self.dropout,
             "RMS": bool(self.rms),
         }

@@ -113,7 +113,7 @@ class CudaSteps:
         segments, row_blocks = tiling.segments(variant.row), ceil_div(self.rows, tiling.block_rows)
         resident = tiling.blocks_per_sm * gpu_of(self.device).multiprocessors // segments
         resident = main.resident_clusters(segments) if tiling.cluster > 1 else resident
-        blocks = min(row_blocks, max(1, resident))
+        blocks = tiling.backward_blocks(variant.row, self.rows, resident)
         grids = [(row_sums, (row_blocks * segments, 1)), (main, (segments, blocks))]
         launches = tuple(each.bind(grid, **self.problem) for each, grid in grids if each and blocks)
         column_sums = None

@@ -1,5 +1,9 @@
-"""How a layer norm's rows are shared out over threads: a pure rule on width and types."""
+"""How a layer norm's rows are shared out over threads: a pure rule on width and types.
 
+Its preferences come from timing every tiling of about 180 widths, on an H100 and an H200.
+"""
+
+from math import gcd
 from typing import NamedTuple
 
 from ..runtime.gpu import Gpu
@@ -13,9 +17,8 @@ _DATA_REGISTERS = 72  # Backward: of a thread's 128, those that can hold the row
 _FEW_DATA_REGISTERS = 24  # and of 64, in a light call.
 _MOST_COLUMNS = 32  # Backward, of a thread. With more, it spills wherever its sums are.
 _OTHER_SHARED_BYTES = 24 << 10  # Backward: what an SM's blocks need besides their threads' sums.
-_SHARED_SUMS_SPEED = 0.75  # Beside sums in registers.
-_FULL_ENOUGH = 0.8
 _SEGMENT_COLUMNS = 2048  # Backward, of a row that is too wide for a block or a cluster.
+_PEELED_FROM = 1025  # The width from which peeling beats loading 16-bit elements one by one.
 
 
 class Row(NamedTuple):
@@ -23,6 +26,16 @@ class Row(NamedTuple):
     lanes: int  # Of a vector,
     pieces: int  # which is moved in so many loads.
     is_light: bool  # No residual or dropout takes registers.
+    is_peeled: bool = False  # Then `width` is that of its body: see kernels/layer_norm/row.cuh.
+
+    @classmethod
+    def of(cls, width: int, lanes: int, aligned: bool, residual: bool, dropout: bool) -> "Row":
+        pieces = lanes // gcd(width, lanes) if aligned else lanes
+        is_light = not (residual or dropout)
+        # Dropout draws for whole vectors of columns, which those of a peeled row straddle.
+        if aligned and not dropout and pieces == 8 and width >= _PEELED_FROM:
+            return cls((width // lanes - 1) * lanes, lanes, 1, is_light, is_peeled=True)
+        return cls(width, lanes, pieces, is_light)
 
     @property
     def vectors(self) -> int:
@@ -61,7 +74,15 @@ class Tiling(NamedTuple):
         return ceil_div(row.vectors, self.row_threads * self.chunks)
 
     def fullness(self, row: Row) -> float:
-        return row.vectors / (self.row_threads * self.chunks)
+        """The share of a multiprocessor's registers that work on a row's vectors."""
+        resident = self.threads * self.blocks_per_sm * self.registers / _REGISTERS
+        return resident * row.vectors / (self.segments(row) * self.row_threads * self.chunks)
+
+    def backward_blocks(self, row: Row, rows: int, resident: int) -> int:
+        """For each segment. Peeled rows need whole periods of blocks, or a block for each row."""
+        period = row.lanes if row.is_peeled else 1
+        periods = min(ceil_div(rows, self.block_rows * period), max(1, resident // period))
+        return min(rows, periods * period)
 
     def column_bounds(self, row: Row) -> tuple[int, int]:
         """The least and most columns of a segment, rounded to what one load of all threads moves,
@@ -79,37 +100,69 @@ def _fit(row: Row, chunks: int, block: int, registers: int) -> Tiling:
     return Tiling(threads, chunks, max(1, block // threads), registers)
 
 
-def _is_usable(tiling: Tiling, row: Row) -> bool:
-    """A row's threads must move 32 bytes with each piece, or as much as the row allows."""
-    fills_sectors = row.pieces == 1 or tiling.chunks == 1 or tiling.row_threads >= 2 * row.pieces
-    return fills_sectors and tiling.threads <= _MOST_THREADS
+def _is_usable(tiling: Tiling, row: Row, is_forward: bool) -> bool:
+    if tiling.chunks == 1:  # With several warps, that is too little work between two barriers.
+        return tiling.row_threads <= _WARP
+    # A row's threads must move 32 bytes with each piece, and a few must not take many turns.
+    per_chunk = 2 / 3 if is_forward and row.pieces == 1 else 2
+    return max(2 * row.pieces, per_chunk * tiling.chunks) <= tiling.row_threads <= _MOST_THREADS
 
 
 def forward_tiling(row: Row) -> Tiling:
+    if row.vectors > 4 * _MOST_THREADS:
+        threads = 320 if row.vectors <= 2 * 4 * 320 else _MOST_THREADS  # Two well-filled segments.
+        return Tiling(threads, 4, 1, 64, segmented=True)
+
+    def speed(tiling: Tiling) -> float:
+        return min(0.85, tiling.fullness(row) * (0.8 if tiling.blocks_per_sm < 3 else 1))
+
     # Vectors per thread, best first. More of them share the cost of the two sums over the row.
-    order = (4, 3, 2, 1) if row.is_light and row.vectors >= 48 else (2, 3, 4, 1)
-    tilings = [_fit(row, chunks, _FORWARD_BLOCK, 64) for chunks in order]
-    return max(
-        (tiling for tiling in tilings if _is_usable(tiling, row)),
-        key=lambda tiling: min(_FULL_ENOUGH, tiling.fullness(row)),
-        default=Tiling(_MOST_THREADS, 4, 1, 64, segmented=True),
-    )
+    order = (4, 3, 5, 6, 2, 1) if row.is_light else (2, 3, 4, 1)
+    tilings = [_fit(row, chunks, _FORWARD_BLOCK, 64 if chunks <= 4 else 80) for chunks in order]
+    return max((each for each in tilings if _is_usable(each, row, is_forward=True)), key=speed)
 
 
 def backward_tiling(row: Row, held: Held, gpu: Gpu) -> Tiling:
+    tilings = _by_cluster(row, held, gpu, _MOST_THREADS)
+    if not tilings:
+        segment = row._replace(width=_SEGMENT_COLUMNS, is_light=False)
+        return backward_tiling(segment, held, gpu)._replace(segmented=True)
+    if tilings[0].blocks_per_sm > 1 or not tilings[0].shared_sums:
+        return tilings[0]
+    # A larger cluster of small blocks is quicker. Only aligned rows gain from more than one step.
+    smaller = _by_cluster(row, held, gpu, _BACKWARD_BLOCK)
+    smaller = smaller[:1] if row.is_peeled or row.pieces > 1 else smaller
+    return max(smaller, key=lambda tiling: _backward_speed(tiling, row), default=tilings[0])
+
+
+def _by_cluster(row: Row, held: Held, gpu: Gpu, most_threads: int) -> list[Tiling]:
+    """The best tiling for each size of cluster that can hold the row, smallest first."""
+    best = []
     for cluster in (1, 2, 4, 8) if gpu.is_hopper_or_later else (1,):
-        tiling = _in_one_block(row._replace(width=ceil_div(row.width, cluster)), held, gpu)
-        if tiling and tiling.segments(row) == cluster and (cluster == 1 or tiling.block_rows == 1):
-            return tiling._replace(cluster=cluster)
-    segment = row._replace(width=_SEGMENT_COLUMNS, is_light=False)
-    return backward_tiling(segment, held, gpu)._replace(segmented=True)
+        tilings = [
+            tiling._replace(cluster=cluster)
+            for tiling in _in_one_block(row._replace(width=ceil_div(row.width, cluster)), held, gpu)
+            if tiling.threads <= most_threads and tiling.segments(row) == cluster
+            if cluster == 1 or tiling.block_rows == 1
+        ]
+        if tilings:
+            best.append(max(tilings, key=lambda tiling: _backward_speed(tiling, row)))
+    return best
 
 
-def _in_one_block(row: Row, held: Held, gpu: Gpu) -> Tiling | None:
+def _backward_speed(tiling: Tiling, row: Row) -> float:
+    speed = min(0.8, tiling.fullness(row))
+    if row.pieces > 1 and tiling.row_threads == _WARP:  # Bound by instructions, and has no barrier.
+        return 1.1 * speed
+    return 0.75 * speed if tiling.shared_sums else speed
+
+
+def _in_one_block(row: Row, held: Held, gpu: Gpu) -> list[Tiling]:
+    """Those that fit, in order of preference."""
     row_bytes, sums, sum_bytes = held
     # A light call in 16 bits needs so few registers that twice the threads fit.
     is_small = row.lanes == 8 and 8 * (row_bytes + sums * sum_bytes) <= 4 * _FEW_DATA_REGISTERS
-    tilings = [_fit(row, 1, _BACKWARD_BLOCK, 64)] if row.is_light and is_small else []
+    tilings = [_fit(row, 1, 2 * _BACKWARD_BLOCK, 64)] if row.is_light and is_small else []
     # Otherwise about 16 columns for each thread are best.
     for chunks in sorted(range(1, 9), key=lambda n: (abs(n * row.lanes - 16), -n)):
         tiling, columns = _fit(row, chunks, _BACKWARD_BLOCK, 128), chunks * row.lanes
@@ -120,10 +173,4 @@ def _in_one_block(row: Row, held: Held, gpu: Gpu) -> Tiling | None:
         if fits and room >= 0 and columns <= _MOST_COLUMNS:
             shared_bytes = tiling.threads * thread_bytes
             tilings.append(tiling._replace(shared_sums=shared_sums, shared_bytes=shared_bytes))
-
-    def speed(tiling: Tiling) -> float:
-        resident = tiling.threads * tiling.blocks_per_sm * tiling.registers / _REGISTERS
-        busy = min(_FULL_ENOUGH, resident * tiling.fullness(row))
-        return busy * (_SHARED_SUMS_SPEED if tiling.shared_sums else 1)
-
-    return max((each for each in tilings if _is_usable(each, row)), key=speed, default=None)
+    return [each for each in tilings if _is_usable(each, row, is_forward=False)]
