@@ -1,6 +1,6 @@
 """How a layer norm's rows are shared out over threads: a pure rule on width and types.
 
-Its preferences come from timing every tiling of about 180 widths, on an H100 and an H200.
+Its preferences come from timings of some 180 widths and types, on an H100 and an H200.
 """
 
 from math import gcd
@@ -127,12 +127,13 @@ def backward_tiling(row: Row, held: Held, gpu: Gpu) -> Tiling:
     if not tilings:
         segment = row._replace(width=_SEGMENT_COLUMNS, is_light=False)
         return backward_tiling(segment, held, gpu)._replace(segmented=True)
-    if tilings[0].blocks_per_sm > 1 or not tilings[0].shared_sums:
-        return tilings[0]
+    first = tilings[0]
+    if not (first.shared_sums and first.chunks >= 4 and first.blocks_per_sm == 1):
+        return first
     # A larger cluster of small blocks is quicker. Only aligned rows gain from more than one step.
     smaller = _by_cluster(row, held, gpu, _BACKWARD_BLOCK)
     smaller = smaller[:1] if row.is_peeled or row.pieces > 1 else smaller
-    return max(smaller, key=lambda tiling: _backward_speed(tiling, row), default=tilings[0])
+    return max(smaller, key=lambda tiling: _backward_speed(tiling, row), default=first)
 
 
 def _by_cluster(row: Row, held: Held, gpu: Gpu, most_threads: int) -> list[Tiling]:
