@@ -123,13 +123,13 @@ def row(label: str, cells: Sequence[Any]) -> None:
 def check(
     name: str, results: Sequence[Tensor], exact: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
-    """A wrong result of ours ends the run. A peer's is only reported: in 16 bits and NCHW, the
-    sums of torch's batch norms over millions of elements can overflow or drift."""
+    """A wrong result of ours ends the run. One of torch's own batch norms is only reported: in 16
+    bits and NCHW, their sums over millions of elements can overflow or drift."""
     for index, (result, wanted) in enumerate(zip(results, exact, strict=True)):
         error = float(((result - wanted).norm() / wanted.norm()).detach())
         if not error <= _TOLERANCES[dtype]:
             message = f"{name}: result {index} is off by {error:.1e}"
-            if not name.startswith(("stock", "local", "liger")):
+            if not name.startswith(("stock", "local")):
                 raise ArithmeticError(message)
             say(f"WRONG: {message}")
 
