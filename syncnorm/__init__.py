@@ -15,7 +15,7 @@ from ._models.layer_norms import convert_layer_norm, revert_layer_norm
 from ._models.local import local
 from ._models.patch import patch, unpatch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FusedDropoutResidualLayerNorm",

@@ -31,6 +31,7 @@ def warn_of_formulas(tensor: Tensor) -> None:
     if tensor.is_cuda:
         warnings.warn(
             "syncnorm's kernels cannot take forward-mode AD, torch.func, batched gradients, "
-            "DTensors or nested tensors, so this call runs on torch's own ops, which are slower",
+            "DTensors, nested tensors or, in a converted layer norm, a subclass of Tensor. So this "
+            "call runs on torch's own ops, which are slower",
             stacklevel=1,
         )

@@ -31,6 +31,7 @@ CORE = (
     "|test_convert|test_deployment|test_patch.py::test_(patched|torchs)|test_launchers"
     "|test_capture.py::test_(ordinary|later|copy|users_own|checkpointed)|test_pattern\\["
     "|one_graph_for_all|test_exchange_kernel_compiles"
+    "|test_private_names|test_accepted|test_state|test_what_is_read|test_generated"
     "|test_default_eps|test_conversion.py::test_tools|monai|fvcore|cpu-(training|compiled|fused)-2"
 )
 

@@ -134,6 +134,7 @@ def recognise(spelled: str, argument: Callable[[int, str, Any], Any]) -> tuple[s
 
 def of_module(module: nn.Module) -> tuple[str, float] | None:
     """The activation and slope that one of torch's or timm's modules computes, if any."""
-    if type(module).__module__ not in _HOMES:
+    cls = type(module)
+    if cls.__module__ not in _HOMES or cls.forward.__module__ not in _HOMES:
         return None
-    return recognise(type(module).__name__, lambda _, name, default: getattr(module, name, default))
+    return recognise(cls.__name__, lambda _, name, default: getattr(module, name, default))

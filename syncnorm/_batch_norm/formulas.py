@@ -16,22 +16,28 @@ from .plan import Gradients, Plan
 
 def forward(inputs: Inputs, options: Options) -> Tensor:
     """On this rank alone."""
-    input, weight, bias, residual, mask, mean, var, batches = inputs
-    share = options.momentum
-    if batches is not None:
+    residual, batches, share = inputs.residual, inputs.num_batches_tracked, options.momentum
+    valid = None if inputs.mask is None else inputs.mask.unsqueeze(1)
+    if batches is not None:  # First, as torch.func may refuse this write, and allows the others.
         batches.add_(1)
         share = 1 / float(batches) if share is None else share
-    valid = None if mask is None else mask.unsqueeze(1)
-    if valid is not None and options.training:
-        output = normalise_valid(inputs, valid, share or 0.0, options.eps)
-    else:
-        x = keep_valid(valid, input)
-        output = F.batch_norm(
-            x, mean, var, weight, bias, options.training, share or 0.0, options.eps
-        )
+    try:
+        output = _normalise(inputs, options, valid, share or 0.0)
+    except Exception:
+        if batches is not None:
+            batches.sub_(1)
+        raise
     if residual is not None:
         output = output + residual
     return activate(keep_valid(valid, output), options.activation, options.negative_slope)
+
+
+def _normalise(inputs: Inputs, options: Options, valid: Tensor | None, share: float) -> Tensor:
+    if valid is not None and options.training:
+        return normalise_valid(inputs, valid, share, options.eps)
+    input, weight, bias, _, _, mean, var, _ = inputs
+    x = keep_valid(valid, input)
+    return F.batch_norm(x, mean, var, weight, bias, options.training, share, options.eps)
 
 
 class _AllReduce(torch.autograd.Function):

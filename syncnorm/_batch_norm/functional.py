@@ -13,18 +13,18 @@ from .._exchange.choice import TracedExchange, exchange_of
 from .._exchange.groups import Group
 from .._exchange.names import address
 from .._plan_cache import PlanCache, record
+from .._torch.autograd import direct_apply
 from .._torch.distributed import group_named
 from .._torch.dynamo import is_our_capture
-from .._torch.private import direct_apply
 from .._torch.tensors import call_through, overriding
-from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route
+from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route, run_while_tracing
 from . import formulas
 from .autograd import SyncBatchNormFunction
 from .call import Inputs, Options, Spec
 from .checks import as_number, check_activation, check_arguments, check_mask, is_checked_for_good
 from .ops import TracedPlan
 from .plan import EagerPlan, prepare, write_back
-from .repeats import counted_once, put_off
+from .repeats import counted_once
 
 _apply = direct_apply(SyncBatchNormFunction)
 _plans: PlanCache[EagerPlan] = PlanCache()
@@ -67,7 +67,7 @@ def batch_norm(inputs: Any, options: Any, group: "Group | None", name: str | Non
     to make. `name` is the layer's, for debug mode."""
     if is_dynamo_compiling():
         return _enter_graph(inputs, options, group, name)
-    plan = _plans.find(inputs, options) if is_plain_pass() and not put_off else None
+    plan = _plans.find(inputs, options) if is_plain_pass() else None
     if plan is None:
         return _new_call(Inputs(*inputs), Options(*options), group, name)
     return _run(plan, record(Inputs, inputs), group, name)
@@ -136,10 +136,17 @@ def _with_torch_ops(inputs: Inputs, options: Options, group: "Group | None", way
         raise RuntimeError(
             "a traced or transformed call cannot keep skip_nonfinite=True. Call model.eval() first"
         )
-    check_activation(options.activation, options.negative_slope)
-    if isinstance(inputs.input, Tensor):
-        check_mask(inputs.mask, inputs.input)
-    return formulas.forward(inputs, options)
+    if way is Route.FORMULAS:
+        check_arguments(inputs, options, is_alone=True)
+        inputs = counted_once(inputs, options, False) if options.training else inputs
+    else:  # A tracer's sizes are not numbers.
+        check_activation(options.activation, options.negative_slope)
+        if isinstance(inputs.input, Tensor):
+            check_mask(inputs.mask, inputs.input)
+    if not options.inplace:
+        return formulas.forward(inputs, options)
+    output = formulas.forward(inputs._replace(input=inputs.input.clone()), options)
+    return inputs.input.copy_(output)
 
 
 def _enter_graph(inputs: Any, options: Any, group: "Group | None", name: str | None) -> Tensor:
@@ -149,12 +156,17 @@ def _enter_graph(inputs: Any, options: Any, group: "Group | None", name: str | N
     if group is not None and debug.watcher is not None and not is_our_capture():
         eagerly = torch.compiler.disable(batch_norm, reason="syncnorm's debug mode runs eagerly")
         return eagerly(inputs, options, group, name)
+    _record_as_one_node()
     return batch_norm_node(
         (*inputs,), (*options,), None if group is None else group.group_name, name
     )
 
 
-@allow_in_graph
+@run_while_tracing
+def _record_as_one_node() -> None:
+    allow_in_graph(batch_norm_node)
+
+
 def batch_norm_node(
     inputs: tuple[Any, ...], options: tuple[Any, ...], group: str | None, name: str | None
 ) -> Tensor:

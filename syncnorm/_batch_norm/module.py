@@ -9,12 +9,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .._exchange import debug, groups
-from .._torch.dynamo import comptime, on_traced_layer
+from .._torch.dynamo import announce_call
 from .._torch.leaves import is_traced_inside_a_model, record_call
 from .._torch.modules import tables
 from .._torch.tracing import needs_torch_ops
 from .checks import as_number, check_settings
 from .functional import batch_norm
+from .stays import is_local, without_flag
 
 
 class SyncBatchNorm(nn.BatchNorm2d):
@@ -40,7 +41,6 @@ class SyncBatchNorm(nn.BatchNorm2d):
     _name: str | None = None  # Its name in the model, for debug mode.
     _origin: type[nn.Module] | None = None  # What it was before conversion.
     _last_dims: int | None = None
-    _is_local = False
     _fusion: Any = None  # Set by fuse_activations.
     # Of its last call: the activation, whether it took a residual, and why it took no more.
     _last_run: tuple[str | None, bool, str | None] | None = None
@@ -91,7 +91,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         output = run_layer(self, input, residual, activation, negative_slope, mask)
         if is_dynamo_compiling():
             if self._fusion is not None:
-                comptime(on_traced_layer)
+                announce_call(self, output)
         elif isinstance(output, Tensor):
             state = self.__dict__
             state["_last_run"] = activation, residual is not None, None
@@ -139,8 +139,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         )
 
     def _lasting_state(self) -> dict[str, Any]:
-        state = nn.Module.__getstate__(self)
-        state.pop("_is_local", None)
+        state = without_flag(nn.Module.__getstate__(self))
         state.pop("_last_run", None)
         return state
 
@@ -217,7 +216,7 @@ def run_layer(
         _check_channels(layer, input)
 
     # torch's layer lacks our attributes, and reading a missing one takes microseconds.
-    own = layer if isinstance(layer, SyncBatchNorm) else _Defaults(layer)
+    own = layer if isinstance(layer, SyncBatchNorm) else _Defaults
     # The fields of `Inputs` and `Options`.
     inputs = input, weight, bias, residual, mask, mean, var, batches
     uses_batch = training or (mean is None and var is None)
@@ -225,7 +224,7 @@ def run_layer(
         uses_batch, tracks, layer.momentum, layer.eps, activation, negative_slope, own.inplace,
         own.skip_nonfinite,
     )  # fmt: skip
-    group = groups.resolve(layer.process_group) if training and not own._is_local else None
+    group = groups.resolve(layer.process_group) if training and not is_local(layer) else None
     # Read only in debug mode, or torch.compile would make a graph for each name.
     name = None if debug.watcher is None else getattr(layer, "_name", None)
     return batch_norm(inputs, options, group, name)
@@ -233,9 +232,6 @@ def run_layer(
 
 class _Defaults:
     inplace = skip_nonfinite = False
-
-    def __init__(self, layer: nn.Module) -> None:
-        self._is_local = "_is_local" in layer.__dict__
 
 
 def _check_channels(layer: Any, input: Tensor) -> None:

@@ -1,29 +1,29 @@
 """The counterpart of timm's BatchNormAct2d, a batch norm that owns its activation."""
 
-import inspect
 import warnings
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
+from .._torch.autograd import has_saved_tensor_hooks
 from .._torch.leaves import is_traced_inside_a_model, record_call
 from .._torch.modules import has_hooks
+from .._torch.tracing import has_function_modes
 from . import activations
 from .module import SyncBatchNorm
 
 
 class _ConversionAlarm:
-    """The converters of torch and mmengine put a bare norm in a layer's place. The one thing that
-    they ask of the layer, and nothing else does, is whether it has a `qconfig`."""
+    """Converters and quantisers ask a layer for its `qconfig` just before they replace it."""
 
     def __get__(self, layer: Any, _: type) -> NoReturn:
-        caller = inspect.stack(0)[1].frame
-        is_converter = caller.f_code.co_name == "convert_sync_batchnorm"
-        if layer is not None and is_converter and "timm" not in caller.f_globals["__name__"]:
+        if layer is not None:
             warnings.warn(
-                "this converter drops the activation of timm's norm-and-activation layers. The "
-                "model is synchronised already: do not convert it again",
+                "a tool is about to replace a syncnorm layer that owns its activation. The "
+                "converter of torch or mmengine drops the activation. The model is synchronised "
+                "already: do not convert it again, and revert it before you quantise it",
                 stacklevel=2,
             )
         raise AttributeError("qconfig")
@@ -44,9 +44,19 @@ class SyncBatchNormAct(SyncBatchNorm):
             return record_call(self, SyncBatchNormAct.forward, _run, input)
         drop, act = self.drop, self.act
         known = activations.of_module(act)
-        if known is None or type(drop) is not nn.Identity or has_hooks(act) or has_hooks(drop):
+        if known is None or type(drop) is not nn.Identity or _would_be_missed(act, drop):
             return act(drop(super().forward(input)))
         return super().forward(input, activation=known[0], negative_slope=known[1])
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != "qconfig" or name in vars(self)]
+
+
+def _would_be_missed(act: nn.Module, drop: nn.Module) -> bool:
+    """Whether anything may see that they are not called. In a checkpoint, a hook may come between
+    the two passes, which must make the same calls."""
+    is_watched = not is_dynamo_compiling() and (has_saved_tensor_hooks() or has_function_modes())
+    return is_watched or has_hooks(act) or has_hooks(drop)
 
 
 def _run(layer: SyncBatchNormAct, input: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """Which exchange a group uses. It is chosen once, at the group's first use on a device."""
 
-import os
 import warnings
 import weakref
 from typing import Any
 
 from torch import Tensor
 
+from .. import _settings
 from .._torch.distributed import is_nccl, traceable_all_reduce
 from . import debug, peer
 from .exchange import CheckedExchange, Exchange, UnavailableError
@@ -19,10 +19,7 @@ CPU = -1
 
 
 def wanted() -> str:
-    name = os.environ.get("SYNCNORM_EXCHANGE") or "nccl"
-    if name not in EXCHANGES:
-        raise ValueError(f"SYNCNORM_EXCHANGE must be one of {EXCHANGES}; got {name!r}")
-    return name
+    return _settings.choice("SYNCNORM_EXCHANGE", EXCHANGES)
 
 
 wanted()  # A misspelt name is an error at once, also on a machine without a GPU.

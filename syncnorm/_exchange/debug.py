@@ -5,13 +5,13 @@ ahead of another, so the store never grows.
 """
 
 import json
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from .. import _settings
 from .._checks import LARGEST, check_number
 from .._torch.distributed import store_of
 from . import groups
@@ -23,7 +23,7 @@ _LONGEST_PAUSE = 0.05  # Seconds between looks: load on the store against delay.
 CAUSES = """\
 The usual causes:
 - Only some ranks run this pass, as when rank 0 validates in training mode. Call model.eval(), \
-or run the pass inside `with syncnorm.local(model):`, on the model without its DDP wrapper.
+or run a copy of the model, without its DDP wrapper, inside `with syncnorm.local(copy):`.
 - The ranks take different branches. Run each layer on every rank, on an empty batch if need be.
 - One rank has run out of data. Use DDP.join(throw_on_early_termination=True), or give all ranks \
 the same number of batches.
@@ -129,5 +129,5 @@ class Watcher:
 
 # While debug mode is on, this is called before each collective.
 watcher: Callable[[Group, str | None, str, int], None] | None = None
-if os.environ.get("SYNCNORM_DEBUG", "").lower() not in ("", "0", "false"):
-    watcher = Watcher(float(os.environ.get("SYNCNORM_DEBUG_TIMEOUT", DEFAULT_TIMEOUT)))
+if _settings.is_on("SYNCNORM_DEBUG"):
+    watcher = Watcher(_settings.seconds("SYNCNORM_DEBUG_TIMEOUT", DEFAULT_TIMEOUT))

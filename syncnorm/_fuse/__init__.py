@@ -1,7 +1,8 @@
 """Fuses norm → activation, norm → add and norm → add → activation.
 
-`scope` picks the blocks, `capture` has Dynamo record each when it is called, `patterns` rewrites
-the graph, and `report` says what ran.
+`scope` picks the blocks, and `capture` stands in for their calls. `forward` has Dynamo record each,
+`audit` holds it to the tables in `accepted`, `patterns` rewrites the graph, and `report` says what
+ran. All that follows `capture` is imported at the first call of a fused block.
 """
 
 import warnings
@@ -9,6 +10,7 @@ import warnings
 from torch import nn
 
 from .._batch_norm.module import SyncBatchNorm
+from .._torch.calls import restore_call
 from . import capture, scope
 from .report import fusion_report
 
@@ -41,6 +43,6 @@ def fuse_activations(module: nn.Module) -> nn.Module:
 
 def unfuse(module: nn.Module) -> None:
     for each in module.modules():
-        capture.release(each)
+        restore_call(each)
         if isinstance(each, SyncBatchNorm):
             vars(each).pop("_fusion", None)

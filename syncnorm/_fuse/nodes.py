@@ -1,17 +1,18 @@
 """What a node of Dynamo's graph does, as far as fusion cares. An unknown one may do anything."""
 
 import inspect
-import operator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .._batch_norm import activations
 from .._batch_norm.call import Inputs, Options
 from .._batch_norm.functional import batch_norm_node
-from .._torch.dynamo import example
+from .._layer_norm.functional import layer_norm_node
+from .._torch.dynamo import aten_name, example, is_subclass_input
+from .._torch.modules import HELPERS
+from . import accepted
 
 LAYER = "syncnorm_layer"  # In a norm's `meta`: a weak reference to its layer, if that is fused.
 
@@ -19,20 +20,40 @@ _ADDS = "add", "add_", "iadd"
 _DROPOUTS = "dropout", "dropout1d", "dropout2d", "dropout3d"
 _SAVES_ITS_INPUT = "conv1d", "conv2d", "conv3d", "conv_transpose2d", "linear"
 _MAKES_NEW_MEMORY = (*_SAVES_ITS_INPUT, "add", "mul", "cat", "avg_pool2d", "max_pool2d")
-_WRITING_OPERATORS = {"setitem", "delitem"} | {
-    name
-    for name in operator.__all__
-    if name[0] == "i" and name[1:] in (*operator.__all__, "and", "or")
-}
 
 
 def name_of(node: fx.Node) -> str:
-    """Of a tensor method, or of a public function of torch or `operator`. Otherwise empty."""
+    """Of an op that is accepted. Otherwise empty."""
     if node.op == "call_method":
-        return str(node.target)
-    name = getattr(node.target, "__name__", "")
-    homes = (F, torch, operator) if node.op == "call_function" and name[:1] != "_" else ()
-    return name if any(getattr(home, name, None) is node.target for home in homes) else ""
+        return str(node.target) if node.target in accepted.OPS else ""
+    return accepted.OP_FUNCTIONS.get(node.target, "") if node.op == "call_function" else ""
+
+
+def _reads_attribute(node: fx.Node) -> bool:
+    name = node.args[1] if node.target is getattr else aten_name(node)
+    return name in accepted.TENSOR_ATTRIBUTES
+
+
+def _is_on_sizes(node: fx.Node) -> bool:
+    """Whether it is arithmetic on sizes that vary, or reads one."""
+    is_number = isinstance(example(node), (torch.SymInt, torch.SymFloat, torch.SymBool))
+    is_listed = node.target in accepted.FUNCTIONS or aten_name(node) in ("sym_size", "sym_numel")
+    return is_number and is_listed and name_of(node) != "getitem"
+
+
+def is_accepted(node: fx.Node) -> bool:
+    """Whether the node is known to do, in an eager run of the graph, what the Python did."""
+    if node.op == "placeholder":
+        return not is_subclass_input(node)
+    is_ours = node.target in (batch_norm_node, layer_norm_node)
+    is_listed = bool(name_of(node)) or _reads_attribute(node) or node.target in HELPERS
+    return node.op == "output" or is_ours or is_listed or _is_on_sizes(node)
+
+
+def describe(node: fx.Node) -> str:
+    if node.op == "placeholder":
+        return "a subclass of Tensor"
+    return f"the op {getattr(node.target, '__name__', node.target)}, which is not known to be safe"
 
 
 def is_norm(node: Any) -> bool:
@@ -57,16 +78,34 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def may_write(node: fx.Node) -> bool:
-    """Whether it may change a tensor that existed before it, or what later nodes compute."""
+    """Unless it is known to change no tensor that existed before it, and to fail on no value."""
     if is_norm(node):
         return bool(options_of(node).inplace)
-    if not node.op.startswith("call_") or node.target is getattr:
+    if not node.op.startswith("call_") or _reads_attribute(node) or _is_on_sizes(node):
         return False
     name = name_of(node)
-    if not name or name.endswith("_") or name.startswith("set_") or name in _WRITING_OPERATORS:
-        return True
-    arguments = _arguments(node)
-    return bool(arguments.get("inplace")) or arguments.get("out") is not None
+    arguments = _arguments(node) if name else {}
+    if name == "getitem":  # An index that is a tensor may be out of range.
+        return any(isinstance(example(each), Tensor) for each in node.all_input_nodes[1:])
+    is_in_place = bool(arguments.get("inplace")) or arguments.get("out") is not None
+    return is_in_place or name not in accepted.HARMLESS
+
+
+def memory_of(value: Any) -> Any:
+    """The same object for all values that share memory, or None."""
+    tensor = example(value)
+    is_dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided
+    return tensor.untyped_storage() if is_dense else None
+
+
+def overwritten_by(node: fx.Node) -> Any:
+    """The memory that an op which works in place changes, or None."""
+    if is_norm(node):
+        return memory_of(inputs_of(node).input) if may_write(node) else None
+    if not may_write(node) or name_of(node) == "getitem":
+        return None
+    is_store = name_of(node) == "setitem"
+    return memory_of(node.args[0] if is_store else node)
 
 
 def is_add(node: fx.Node) -> bool:
@@ -92,7 +131,7 @@ def is_idle_dropout(node: fx.Node) -> bool:
 
 
 def reads_only_shape(node: fx.Node) -> bool:
-    is_shape = node.target is getattr and node.args[1] == "shape"
+    is_shape = node.target is getattr and node.args[1:2] == ("shape",)
     return is_shape or (node.op == "call_method" and node.target in ("size", "dim", "numel"))
 
 
@@ -118,13 +157,6 @@ def needs_gradient(*values: Any) -> bool:
 
 def is_parameter(value: Any) -> bool:
     return isinstance(example(value), torch.nn.Parameter) and needs_gradient(value)
-
-
-def shares_memory(value: fx.Node, other: Any) -> bool:
-    first, second = example(value), example(other)
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return False
-    return first.layout is torch.strided and first.untyped_storage() is second.untyped_storage()
 
 
 def are_alike(first: Any, second: Any, in_layout: bool = False) -> bool:

@@ -5,18 +5,14 @@ another norm or a collective. Nor does it move past the use of a parameter: in b
 would move it past the all-reduce of DDP's bucket.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx
 
 from .._batch_norm.activations import is_piecewise
-from . import nodes
+from . import nodes, report
 from .nodes import LAYER, inputs_of, options_of
-
-
-class Outcome(NamedTuple):
-    layer: Any  # A weak reference.
-    run: tuple[str | None, bool, str | None]  # As the layer's `_last_run`.
+from .report import NOTHING_FOLLOWS, Outcome
 
 
 class _LeaveError(Exception):
@@ -39,8 +35,20 @@ def fuse(graph: fx.Graph) -> list[Outcome]:
     ]
 
 
+def fuse_for_compiler(module: fx.GraphModule) -> None:
+    """For the graph of the user's own torch.compile."""
+    for part in module.modules():  # A checkpointed region has a graph of its own.
+        if isinstance(part, fx.GraphModule):
+            report.log(fuse(part.graph))
+            part.recompile()
+
+
 def _is_ours(node: Any) -> bool:
     return nodes.is_norm(node) and LAYER in node.meta
+
+
+def _buffers_of(norm: fx.Node) -> set[Any]:
+    return {*map(nodes.memory_of, inputs_of(norm).running)} - {None}
 
 
 class _Rewriter:
@@ -50,14 +58,20 @@ class _Rewriter:
         # Between two nodes with the same count, nothing writes, or nothing is unknown.
         self.writes_before: dict[fx.Node, int] = {}
         self.unknowns_before: dict[fx.Node, int] = {}
+        self.last_write: dict[Any, int] = {}  # The place of the last op that changes a memory.
+        self.running: set[Any] = set()  # The memories that norms change.
         writes = unknowns = 0
         for node in list(graph.nodes):
             self.writes_before[node], self.unknowns_before[node] = writes, unknowns
+            if nodes.is_norm(node):
+                self.running |= _buffers_of(node)
             if nodes.is_idle_dropout(node):
                 self._absorb(node.args[0], node)
             elif nodes.may_write(node):
                 writes += 1
-                unknowns += not (nodes.name_of(node) or nodes.is_norm(node))
+                unknowns += not nodes.is_accepted(node)
+                if (memory := nodes.overwritten_by(node)) is not None:
+                    self.last_write[memory] = self.place[node]
                 self._follow_in_place_result(node)
 
     def _follow_in_place_result(self, node: fx.Node) -> None:
@@ -92,7 +106,7 @@ class _Rewriter:
             raise _LeaveError("its output has a second use")
         user = next(iter(norm.users), norm)
         if user is norm or user.op == "output":
-            raise _LeaveError("no add or activation follows it in the captured block")
+            raise _LeaveError(NOTHING_FOLLOWS)
         if self.unknowns_before[user] != self.unknowns_before[norm]:
             raise _LeaveError("an operation of unknown effect comes before its output is used")
         return user
@@ -101,6 +115,10 @@ class _Rewriter:
         known = nodes.activation_of(user)
         if known is None or not nodes.are_alike(norm, user):
             raise _LeaveError(f"{nodes.name_of(user) or 'an op'} follows it, which is not fused")
+        keeps_output = known[0] == "relu" or (known[0] == "leaky_relu" and nodes.may_write(user))
+        is_changed = self.last_write.get(nodes.memory_of(user), 0) > self.place[user]
+        if keeps_output and (is_changed or known[1] < 0):
+            raise _LeaveError(f"autograd would refuse the {known[0]} that follows it")
         residual = inputs_of(norm).residual
         if residual is not None and not is_piecewise(known[0]):
             is_settled = nodes.is_private(residual) or nodes.is_kept_for_backward(residual)
@@ -116,8 +134,8 @@ class _Rewriter:
             raise _LeaveError("its output has a second use")
         if not (nodes.are_alike(norm, term) and nodes.are_alike(norm, add, in_layout=True)):
             raise _LeaveError("the add broadcasts, or changes the type or the layout")
-        if nodes.is_parameter(term):
-            raise _LeaveError("it is added to a parameter")
+        if nodes.is_parameter(term) or nodes.memory_of(term) in self.running:
+            raise _LeaveError("it is added to a parameter or to running statistics")
         if term is add.args[0] and nodes.may_write(add) and not nodes.is_private(term):
             raise _LeaveError("the add writes over its other operand")
         taker = self._without_residual(norm)
@@ -146,13 +164,13 @@ class _Rewriter:
 
     def _move_down(self, norm: fx.Node, term: fx.Node) -> None:
         between: Any = norm
-        buffers = inputs_of(norm).running
+        buffers = _buffers_of(norm)
         while between is not term:
             between = between.next
             if nodes.is_norm(between):
                 raise _LeaveError("a later norm comes before its add")
             used = between.all_input_nodes
-            reads_buffer = any(nodes.shares_memory(each, b) for each in used for b in buffers)
+            reads_buffer = any(nodes.memory_of(each) in buffers for each in used)
             if nodes.may_write(between) or reads_buffer or any(map(nodes.is_parameter, used)):
                 raise _LeaveError("it cannot wait for the other term of its add")
         term.append(norm)

@@ -2,13 +2,20 @@
 
 import logging
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._batch_norm.module import SyncBatchNorm
-from .patterns import Outcome
 
 _log = logging.getLogger("syncnorm")
+
+NOTHING_FOLLOWS = "no add or activation follows it in the captured block"
+
+
+class Outcome(NamedTuple):
+    layer: Any  # A weak reference.
+    run: tuple[str | None, bool, str | None]  # As the layer's `_last_run`.
 
 
 def fusion_report(model: nn.Module) -> dict[str, str]:
@@ -32,8 +39,16 @@ def _describe(layer: SyncBatchNorm) -> str:
         return f"fused: {', '.join(fused)}"
     if layer._fusion is None:
         return "not fused: fuse_activations has not been called"
-    obstacle = layer._fusion.obstacles.get(layer, "it ran outside the blocks that are captured")
-    return f"not fused: {reason or obstacle}"
+    obstacle = layer._fusion.obstacles.get(layer)
+    if reason == NOTHING_FOLLOWS and obstacle:
+        return f"not fused: {reason}, and {obstacle}"
+    return f"not fused: {reason or obstacle or 'it ran outside the blocks that are captured'}"
+
+
+def has_uncaptured_norm(block: nn.Module) -> bool:
+    """Whether one of its norms has last run alone, and outside every graph."""
+    norms = [layer for layer in block.modules() if isinstance(layer, SyncBatchNorm)]
+    return any(layer._last_run == (None, False, None) for layer in norms)
 
 
 def is_nothing_fused(model: nn.Module) -> bool:

@@ -33,7 +33,8 @@ def blocks_to_capture(model: nn.Module) -> set[nn.Module]:
         if module in summaries:
             return summaries[module]
         summaries[module] = _Summary(inf, 0, False, False)  # For a module that holds its parent.
-        parts = [summarise(child) for child in module.children()]
+        children = (child for name, child in module.named_children() if name != "parametrizations")
+        parts = [*map(summarise, children)]
         forward = type(module).forward
         step = bool(parts) and forward not in (nn.Module.forward, nn.Sequential.forward)
         distance = step + min((part.distance for part in parts), default=inf)

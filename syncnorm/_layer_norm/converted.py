@@ -1,7 +1,6 @@
 """Another library's layer norm, with our kernels in the place of its forward."""
 
 import warnings
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,32 +9,35 @@ from torch.compiler import is_dynamo_compiling
 
 from .._backend import warn_of_formulas
 from .._checks import FLOAT_TYPES
-from .._torch.modules import stand_in, tables
-from .._torch.tensors import PLAIN_TYPES, is_dtensor, is_wrapper
-from .._torch.tracing import needs_torch_ops
+from .._formula.reads import Reads
+from .._torch.autograd import has_saved_tensor_hooks
+from .._torch.modules import stand_in
+from .._torch.tensors import PLAIN_TYPES, is_fake
+from .._torch.tracing import has_function_modes, is_transformed, needs_torch_ops
 from .call import Options
 from .functional import layer_norm
-from .recognition import Norm, recognise, settings_of
+from .recognition import Kind, Norm, order_of, recognise
 
 MEMO = "_syncnorm_memo"
+_MOST_VERDICTS = 8  # For one kind of input: they differ in its width, or in what was read.
 
 
 class _Like(NamedTuple):
-    """How to give what the layer's own forward gives, for one kind of call."""
+    """How to give what the layer's own forward gives."""
 
+    norm: Norm
     options: Options
-    dtype: torch.dtype
     common_dtype: torch.dtype | None  # For all tensors, if the kernels do not take their mix.
     order: tuple[int, ...] | None  # Of the output's dimensions in memory, unless the kernels' own.
 
 
 class _Memo:
-    """What is known of a layer, for as long as its attributes stay the same."""
+    """What has been found out about a layer, by the kind of input and the state of autocast."""
 
-    def __init__(self, layer: "Converted") -> None:
-        self.read = attrgetter("_origin", *settings_of(layer))
-        self.settings, self.norm = self.read(layer), recognise(layer, layer._origin)
-        self.calls: dict[tuple[Any, ...], _Like] = {}
+    def __init__(self) -> None:
+        self.accepted: dict[Any, list[tuple[Reads, _Like]]] = {}
+        self.refused: dict[Any, list[tuple[Reads, str]]] = {}
+        self.has_met_mode_in_checkpoint = False
 
 
 class Converted(nn.Module):
@@ -44,14 +46,11 @@ class Converted(nn.Module):
     _origin: type[nn.Module]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = (*args, *kwargs.values()) if kwargs else args
         # A compiler or a tracer does better with the layer's own ops.
-        if not is_dynamo_compiling() and len(given) == 1 and _is_for_kernels(given[0]):
-            memo = self.__dict__.get(MEMO)
-            if memo is None or memo.read(self) != memo.settings:
-                memo = self.__dict__[MEMO] = _Memo(self)
-            if (output := _run(self, memo, given[0])) is not None:
-                return output
+        if not is_dynamo_compiling():
+            input = args[0] if len(args) == 1 and not kwargs else _named_input(self, args, kwargs)
+            if _is_for_kernels(input):
+                return _run(self, input)
         return self._origin.forward(self, *args, **kwargs)
 
     def _get_name(self) -> str:
@@ -64,7 +63,7 @@ class Converted(nn.Module):
         return restore, (self._origin,), self.__getstate__()
 
     def __prepare_scriptable__(self) -> nn.Module:
-        return stand_in(self, self._origin, {})
+        return stand_in(self, self._origin)
 
 
 _made: dict[type, Any] = {}
@@ -83,87 +82,108 @@ def restore(origin: type[nn.Module]) -> Converted:
     return object.__new__(class_for(origin))
 
 
+def _named_input(layer: Converted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    code = getattr(layer._origin.forward, "__code__", None)
+    if args or code is None or code.co_argcount < 2 or code.co_posonlyargcount > 1:
+        return None
+    return kwargs[code.co_varnames[1]] if (*kwargs,) == code.co_varnames[1:2] else None
+
+
 def _is_for_kernels(input: Any) -> bool:
-    if type(input) not in PLAIN_TYPES and (not isinstance(input, Tensor) or is_wrapper(input)):
-        if is_dtensor(input) or (isinstance(input, Tensor) and input.is_nested):
+    if type(input) not in PLAIN_TYPES or input.is_nested or is_transformed():
+        if isinstance(input, Tensor) and not needs_torch_ops(input) and not is_fake(input):
             warn_of_formulas(input)
         return False
     is_float = input.dtype in FLOAT_TYPES and (input.is_cuda or input.is_cpu)
-    return is_float and not needs_torch_ops(input)
+    is_dense = input.layout is torch.strided and input.dim() > 0
+    return is_float and is_dense and not needs_torch_ops(input) and input.numel() > 0
 
 
-def _run(layer: Converted, memo: _Memo, input: Tensor) -> Tensor | None:
-    """None if the layer's own forward must do it."""
-    norm = memo.norm
-    is_first = None if norm is None else norm.is_channels_first.get(input.dim())
-    if norm is None or is_first is None or input.is_nested:
-        warnings.warn(
-            f"syncnorm's kernels cannot stand in for this {layer._origin.__name__} with its "
-            f"present attributes and this {input.dim()}D input, so it runs its own forward",
-            stacklevel=1,
-        )
-        return None
-    rows, shape = input.movedim(1, -1) if is_first else input, norm.shape
-    if not rows.shape[-1] or (shape is not None and rows.shape[-len(shape) :] != shape):
-        return None  # It raises its own error.
-
-    weight, bias = _parameter(layer, norm.weight), _parameter(layer, norm.bias)
-    tensors: Any = rows, None, weight, bias, None, None
-    like = _find_like(layer, memo, norm, input, tensors)
-    if like.common_dtype is not None:
-        tensors = tuple(t if t is None else t.to(like.common_dtype) for t in tensors)
-    if shape is not None and len(shape) > 1:
-        flat = tuple(t if t is None else t.flatten(-len(shape)) for t in tensors)
-        output = layer_norm(flat, like.options)[0].unflatten(-1, shape)
-    else:
-        output = layer_norm(tensors, like.options)[0]
-    output = output.movedim(-1, 1) if is_first else output
-    if like.order is not None:
-        back = sorted(range(input.dim()), key=like.order.__getitem__)
-        output = output.permute(like.order).contiguous().permute(back)
-    return output if like.common_dtype is None else output.to(like.dtype)
-
-
-def _parameter(layer: nn.Module, name: str | None) -> Tensor | None:
-    if name is None:
-        return None
-    parameters, _ = tables(layer)
-    return parameters[name] if name in parameters else getattr(layer, name)
-
-
-def _order(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-
-
-def _find_like(layer: Converted, memo: _Memo, norm: Norm, input: Tensor, tensors: Any) -> _Like:
-    _, _, weight, bias, _, _ = tensors
+def _run(layer: Converted, input: Tensor) -> Any:
+    memo = layer.__dict__.get(MEMO) or layer.__dict__.setdefault(MEMO, _Memo())
+    if _is_under_mode(memo):
+        return _run_own(layer, input, "a TorchFunctionMode must see its ops")
     device = "cuda" if input.is_cuda else "cpu"
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    order = input.dim() if input.is_contiguous() else _order(input)
-    types = input.dtype, weight is None or weight.dtype, bias is None or bias.dtype
-    key = device, autocast, order, types
-    if key not in memo.calls:
-        memo.calls[key] = _ask_own_forward(layer, norm, input, {*types} - {True})
-    return memo.calls[key]
+    order = input.dim() if input.is_contiguous() else order_of(input)
+    key = input.dtype, input.get_device(), order, autocast
+    for reads, like in memo.accepted.get(key, ()):
+        tensors = reads.tensors_if_unchanged(layer)
+        if tensors is not None and _fits(like.norm, input):
+            return _run_kernels(like, input, tensors)
+    for reads, reason in memo.refused.get(key, ()):
+        if reads.tensors_if_unchanged(layer) is not None:
+            return _run_own(layer, input, reason)
+
+    reads, kind = Reads(layer), Kind(input.dtype, input.device, order_of(input))
+    found = recognise(layer, layer._origin, reads, kind, input.shape)
+    if isinstance(found, str):
+        output = _run_own(layer, input, found)  # If it raises, the fault was this input's.
+        memo.refused[key] = [(reads, found), *memo.refused.get(key, ())][:_MOST_VERDICTS]
+        return output
+    tensors = reads.tensors_if_unchanged(layer)
+    if tensors is None:
+        return _run_own(layer, input, "what its forward reads has changed meanwhile")
+    like = _like(found, input.dtype, tensors)
+    memo.accepted[key] = [(reads, like), *memo.accepted.get(key, ())][:_MOST_VERDICTS]
+    return _run_kernels(like, input, tensors)
 
 
-def _ask_own_forward(layer: Converted, norm: Norm, input: Tensor, types: set[Any]) -> _Like:
-    """Its output's type and layout depend on its class, the device and autocast: so it is given a
-    small input like this one."""
-    rank, shape, is_first = input.dim(), norm.shape or (2,), norm.is_channels_first[input.dim()]
-    sizes = (2, *shape, *[2] * (rank - 2)) if is_first else (*[2] * (rank - len(shape)), *shape)
-    order = tuple(range(rank)) if input.is_contiguous() else _order(input)
-    small = torch.empty_permuted(sizes, order, dtype=input.dtype, device=input.device)
-    with torch.no_grad():
-        output = layer._origin.forward(layer, small.zero_())
+def _is_under_mode(memo: _Memo) -> bool:
+    """A mode around a checkpoint does not reach its second pass, which must make the same calls."""
+    if has_function_modes():
+        memo.has_met_mode_in_checkpoint |= has_saved_tensor_hooks()
+        return True
+    return memo.has_met_mode_in_checkpoint and has_saved_tensor_hooks()
 
-    dtype, common = output.dtype, None
-    has_float64 = torch.float64 in (*types, dtype)
-    if types - {input.dtype, torch.float32} or (has_float64 and dtype != input.dtype):
+
+def _fits(norm: Norm, input: Tensor) -> bool:
+    shape = input.shape
+    return (shape[1:2] if norm.is_channels_first else shape[-len(norm.shape) :]) == norm.shape
+
+
+def _run_own(layer: Converted, input: Tensor, reason: str) -> Any:
+    output = layer._origin.forward(layer, input)
+    warnings.warn(
+        f"syncnorm's kernels cannot stand in for this {layer._origin.__name__}, so it runs its "
+        f"own forward: {reason}",
+        stacklevel=1,
+    )
+    return output
+
+
+def _run_kernels(like: _Like, input: Tensor, by_name: dict[Any, Tensor]) -> Tensor:
+    norm, options, common_dtype, order = like
+    rows = input.movedim(1, -1) if norm.is_channels_first else input
+    if len(norm.shape) > 1:
+        rows = rows.flatten(-len(norm.shape))
+    weight, bias = _flat(by_name.get(norm.weight)), _flat(by_name.get(norm.bias))
+    tensors: Any = rows, None, weight, bias, None, None
+    if common_dtype is not None:
+        tensors = tuple(t if t is None else t.to(common_dtype) for t in tensors)
+    output = layer_norm(tensors, options)[0]
+    if len(norm.shape) > 1:
+        output = output.unflatten(-1, norm.shape)
+    output = output.movedim(-1, 1) if norm.is_channels_first else output
+    if order is not None:
+        back = sorted(range(input.dim()), key=order.__getitem__)
+        output = output.permute(order).contiguous().permute(back)
+    return output if common_dtype is None else output.to(norm.dtype)
+
+
+def _flat(tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is None or tensor.dim() == 1 else tensor.flatten()
+
+
+def _like(norm: Norm, input_dtype: torch.dtype, by_name: dict[Any, Tensor]) -> _Like:
+    types = {by_name[name].dtype for name in (norm.weight, norm.bias) if name}
+    dtype, common = norm.dtype, None
+    has_float64 = torch.float64 in (*types, input_dtype, dtype)
+    if types - {input_dtype, torch.float32} or (has_float64 and dtype != input_dtype):
         common = torch.float64 if has_float64 else torch.float32
     options = Options(
         p=0.0,
-        eps=norm.eps_for(input.dtype),
+        eps=norm.eps,
         training=True,
         mode="upscale_in_train",
         prenorm=False,
@@ -174,5 +194,6 @@ def _ask_own_forward(layer: Converted, norm: Norm, input: Tensor, types: set[Any
         zero_centered_weight=norm.zero_centered,
         out_dtype=common or dtype,
     )
-    is_as_kernels = (output.movedim(1, -1) if is_first else output).is_contiguous()
-    return _Like(options, dtype, common, None if is_as_kernels else _order(output))
+    dims = range(len(norm.order))
+    of_kernels = (0, *dims[2:], 1) if norm.is_channels_first else tuple(dims)
+    return _Like(norm, options, common, None if norm.order == of_kernels else norm.order)

@@ -9,9 +9,9 @@ from torch.compiler import allow_in_graph, is_dynamo_compiling
 from .._backend import on_device_of, warn_of_formulas
 from .._checks import accumulator, check_distribution
 from .._plan_cache import PlanCache
-from .._torch.private import direct_apply
-from .._torch.tensors import call_through, may_have_tangents, overriding
-from .._torch.tracing import Route, is_really_exporting, route
+from .._torch.autograd import direct_apply
+from .._torch.tensors import call_through, overriding
+from .._torch.tracing import Route, is_plain_call, is_really_exporting, route, run_while_tracing
 from . import formulas
 from .autograd import LayerNormFunction
 from .call import Inputs, Options, Spec
@@ -64,14 +64,19 @@ def layer_norm(inputs: Any, options: Any) -> list[Tensor]:
     if is_dynamo_compiling():  # It traces up to here, and records the rest as one node.
         if is_really_exporting():
             return _with_torch_ops(Inputs(*inputs), Options(*options), Route.TORCH_OPS)
+        _record_as_one_node()
         return layer_norm_node((*inputs,), (*options,))
-    plan = None if may_have_tangents() else _plans.find(inputs, (options, _is_for_backward(inputs)))
+    plan = _plans.find(inputs, (options, _is_for_backward(inputs))) if is_plain_call() else None
     if plan is None:
         return _new_call(Inputs(*inputs), Options(*options))
     return _asked_for(_apply(*inputs, plan), plan.spec.options)
 
 
-@allow_in_graph
+@run_while_tracing
+def _record_as_one_node() -> None:
+    allow_in_graph(layer_norm_node)
+
+
 def layer_norm_node(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> list[Tensor]:
     return layer_norm(inputs, options)
 

@@ -19,7 +19,7 @@ from .replace import DROPPED, Change, describe, replace_layers
 
 _PLAIN_BY_DIMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 OUR_ATTRIBUTES = (
-    "process_group", "inplace", "skip_nonfinite", "_name", "_origin", "_last_dims", "_is_local",
+    "process_group", "inplace", "skip_nonfinite", "_name", "_origin", "_last_dims", "_stay",
     "_fusion", "_last_run",
 )  # fmt: skip
 _TIMM_FORWARDS = ("BatchNormAct2d.forward", "SyncBatchNormAct.forward")

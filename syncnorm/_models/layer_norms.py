@@ -9,7 +9,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._layer_norm.converted import MEMO, Converted, class_for
 from .._layer_norm.module import FusedDropoutResidualLayerNorm
-from .._layer_norm.recognition import recognise
+from .._layer_norm.recognition import reason_to_leave
 from .._torch.distributed import is_sharded
 from .replace import DROPPED, Change, describe, replace_layers
 
@@ -17,30 +17,27 @@ from .replace import DROPPED, Change, describe, replace_layers
 def convert_layer_norm(module: nn.Module) -> nn.Module:
     """Replaces every layer norm and RMS norm in `module` with one on our kernels, and returns it.
 
-    A layer is converted if a trial shows that it computes what they do. It keeps its parameters,
-    hooks and state-dict keys, is an instance of what it was, and gives the types that it gave.
-    Any other is left, with a warning.
+    A layer is converted if its forward is known to be a plain formula that computes what they do.
+    It keeps its parameters, hooks and state-dict keys, is an instance of what it was, and gives
+    the types that it gave. Any other is left, with a warning.
     """
     left = defaultdict(list)
 
     def decide(name: str, layer: nn.Module) -> Change | None:
         if isinstance(layer, (Converted, FusedDropoutResidualLayerNorm)) or not _may_be_one(layer):
             return None
-        is_rewritten = "forward" in vars(layer) or is_parametrized(layer) or is_sharded(layer)
-        if not is_rewritten and recognise(layer, type(layer)):
+        if "forward" in vars(layer) or is_parametrized(layer) or is_sharded(layer):
+            reason = "its forward has been replaced, or it is parametrised or already sharded"
+        elif (reason := reason_to_leave(layer)) is None:  # type: ignore[assignment]
             return class_for(type(layer)), {}
         if _claims_to_be_one(layer):
-            left[type(layer).__name__].append(describe(name, layer))
+            left[type(layer).__name__, reason].append(describe(name, layer))
         return None
 
     module = replace_layers(module, decide)
-    for first, *others in left.values():
-        warnings.warn(
-            f"{first}{f' and {len(others)} more of its class' if others else ''}: not converted. "
-            "Its forward is not a plain layer norm or RMS norm of one tensor, or it is hooked by "
-            "replacing that forward, parametrised or already sharded",
-            stacklevel=2,
-        )
+    for (_, reason), (first, *others) in left.items():
+        more = f" and {len(others)} more of its class" if others else ""
+        warnings.warn(f"{first}{more}: not converted, as {reason}", stacklevel=2)
     return module
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from .._batch_norm.module import SyncBatchNorm
-from .._batch_norm.repeats import local_span
+from .._batch_norm.stays import stay_local
 
 
 @contextmanager
@@ -15,13 +15,8 @@ def local(module: nn.Module) -> Iterator[None]:
 
     For a pass in training mode that not every rank makes.
     """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an nn.Module, not {type(module).__name__}")
     kinds = SyncBatchNorm, nn.SyncBatchNorm  # The second obeys only under `patch`.
-    layers = [m for m in module.modules() if isinstance(m, kinds) and "_is_local" not in vars(m)]
-    for layer in layers:
-        vars(layer)["_is_local"] = True
-    try:
-        with local_span(layers):
-            yield
-    finally:
-        for layer in layers:
-            del vars(layer)["_is_local"]
+    with stay_local(layer for layer in module.modules() if isinstance(layer, kinds)):
+        yield

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import assume_constant_result
 from torch.nn.parallel import DistributedDataParallel
 
 from .._batch_norm.module import run_layer
 from .._exchange import debug, names
 from .._torch.distributed import DDP_CPU_CHECK
+from .._torch.tracing import run_while_tracing
 
 _torchs_forward = nn.SyncBatchNorm.forward
 _originals: dict[tuple[type, str], Any] = {}
@@ -45,16 +45,11 @@ def patch_for_launcher(mark: str) -> None:
     patch()
 
 
-@assume_constant_result
+@run_while_tracing
 def _note_use() -> None:
     while _marks:
         with contextlib.suppress(OSError):
             os.remove(_marks.pop())
-
-
-@torch.compiler.disable
-def _find_name(layer: nn.Module) -> None:
-    names.name_layers(layer)
 
 
 def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
@@ -62,7 +57,7 @@ def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
         return _torchs_forward(self, input)  # torch also runs on other accelerators.
     _note_use()
     if debug.watcher is not None and not hasattr(self, "_name"):
-        _find_name(self)
+        torch.compiler.disable(names.name_layers)(self)
     return run_layer(self, input)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from .._torch.calls import is_compiled
 from .._torch.distributed import is_sharded
-from .._torch.dynamo import is_compiled
 from .._torch.modules import children, recast
 
 # The new class, and the attributes to set. Those that are given as `DROPPED` are taken off.

@@ -2,13 +2,29 @@
 
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.nn.modules import module as _all_modules
 
 # The class that all of torch's batch-norm layers derive from.
 BatchNormBase: Any = nn.SyncBatchNorm.__base__
+
+
+class _Helpers(NamedTuple):
+    """Private functions that the forwards of torch's and timm's layers call. If one goes, so have
+    its calls."""
+
+    weight_norm: Any = getattr(torch, "_weight_norm", None)
+    check: Any = getattr(torch, "_assert", None)
+    tracing_state: Any = getattr(torch._C, "_get_tracing_state", None)
+    is_tracing: Any = getattr(torch._C, "_is_tracing", None)
+    log_use: Any = getattr(torch._C, "_log_api_usage_once", None)
+
+
+HELPERS = _Helpers()
+NATIVE_FUNCTIONAL: Any = getattr(torch._C, "_nn", None)  # What torch.nn.functional calls.
 
 _NO_TABLE: dict[str, Any] = {}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -40,6 +56,11 @@ def has_own_hooks(module: nn.Module) -> bool:
     return any(_own_hooks(module))
 
 
+def has_hooks_for_errors(module: nn.Module) -> bool:
+    """Whether it has a hook with `always_call=True`."""
+    return bool(getattr(module, "_forward_hooks_always_called", has_own_hooks(module)))
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether anything would notice if the module's call were skipped. Dynamo can trace this."""
     for table in _HOOKS:
@@ -68,9 +89,8 @@ def recast(layer: nn.Module) -> nn.Module:
     return new
 
 
-def stand_in(layer: nn.Module, cls: type[nn.Module], parameters: Mapping[str, Any]) -> nn.Module:
-    """A `cls` with the layer's state, and these parameters in the place of its own."""
+def stand_in(layer: nn.Module, cls: type[nn.Module]) -> nn.Module:
+    """A `cls` with the layer's state."""
     new = object.__new__(cls)
-    state = {name: value for name, value in layer.__getstate__().items() if name not in parameters}
-    vars(new).update(state, _parameters={**tables(layer)[0], **parameters})
+    vars(new).update(layer.__getstate__())
     return new

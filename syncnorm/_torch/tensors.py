@@ -47,6 +47,10 @@ def is_dtensor(value: object) -> bool:
     return _is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
+def is_fake(value: object) -> bool:
+    return _is_instance(value, "torch._subclasses.fake_tensor", "FakeTensor")
+
+
 def is_pending(value: object) -> bool:
     """Whether it is the result of a functional collective that has yet to be waited for."""
     return _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")

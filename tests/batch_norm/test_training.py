@@ -270,7 +270,7 @@ def test_copies_share_an_explicit_group(device, x, one_rank_group):
     with syncnorm.local(layer):
         twin = copy.deepcopy(layer)
     assert twin.process_group is copy.copy(layer).process_group is one_rank_group
-    assert twin.weight is not layer.weight and not twin._is_local
+    assert twin.weight is not layer.weight and vars(twin).keys() == vars(layer).keys()
     file = io.BytesIO()
     torch.save(layer, file)
     check(torch.load(io.BytesIO(file.getvalue()), weights_only=False), [x])

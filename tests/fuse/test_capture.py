@@ -322,14 +322,15 @@ def test_error_inside_the_graph_is_raised_and_nothing_runs_twice():
 
 @pytest.mark.filterwarnings("ignore:.*fusion_report")
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_checkpointed_child_is_fused_and_runs_again(x, reentrant):
+def test_checkpointed_child_runs_again_and_is_fused_if_reentrant(x, reentrant):
     original = block_of(lambda s, x: checkpoint(s.extra, x, use_reentrant=reentrant))
     original.extra = Residual()
     model, passes = fuse(original.to(x)), []
     model.extra.register_forward_pre_hook(lambda *_: passes.append(1))
     original.forward = original.extra.forward
     assert_same_results(model, original, x, modes=[True])
-    assert len(passes) == 2 and syncnorm.fusion_report(model)["extra.norm"].startswith("fused")
+    line = syncnorm.fusion_report(model)["extra.norm"]
+    assert len(passes) == 2 and (line.startswith("fused") if reentrant else "checkpoint" in line)
 
 
 @pytest.mark.filterwarnings("ignore:.*fusion_report")

@@ -119,20 +119,18 @@ def finish(layer, unit):
 NEAR_MISSES = {
     "unbiased": lambda m, x: finish(m, centred(x) / (x.var(-1, keepdim=True) + m.eps).sqrt()),
     "eps outside the root": lambda m, x: finish(m, centred(x) / (x.std(-1, False, True) + m.eps)),
-    "another eps": lambda m, x: F.layer_norm(x, (4096,), m.weight, m.bias, 1e-12),
     "detached mean": lambda m, x: finish(
         m, F.rms_norm(x - x.mean(-1, True).detach(), (4096,), eps=m.eps)
     ),
     "dropout": lambda m, x: F.dropout(plain(m, x), 0.1, m.training),
-    "otherwise in eval": lambda m, x: plain(m, x) * (1 if m.training else 0.9),
+    "otherwise when long": lambda m, x: plain(m, x) * (1 if x.shape[0] < 512 else 0.9),
+    "rounded to 16 bits": lambda m, x: plain(m, x.half().float()),
+    "in place": lambda m, x: plain(m, x.mul_(1)),
     "clamped": lambda m, x: plain(m, x).clamp(-6e4, 6e4),
     "optional gate": lambda m, x, gate=None: plain(m, x if gate is None else x * gate),
     "a pair": lambda m, x: (plain(m, x), x),
     "keeps a record": lambda m, x: (setattr(m, "last", x), plain(m, x))[1],
     "a collective": lambda m, x: (dist.all_reduce(x.detach()), plain(m, x))[1],
-    "either axis": lambda m, x: (
-        plain(m, x) if x.shape[1] != 4096 else plain(m, x.movedim(1, -1)).movedim(-1, 1)
-    ),
 }
 
 
@@ -162,11 +160,15 @@ def test_later_changes_take_effect(device):
         lambda m: setattr(m[0], "epsilon", 0.5),
         lambda m: setattr(m[0], "offset", 1),
         lambda m: m[1].register_parameter("bias", nn.Parameter(random(8, device=device))),
-        lambda m: parametrize.register_parametrization(m[0], "scale", nn.Softplus()),
     ]:
         change(model), change(original)
         assert_like_original(model, original, x)
     model[0].offset = original[0].offset = 2
+    with pytest.warns(UserWarning, match="cannot stand in for this HandRMSNorm"):
+        assert_close(model(x), original(x))
+    for each in (model, original):
+        each[0].offset = 0
+        parametrize.register_parametrization(each[0], "scale", nn.Softplus())
     with pytest.warns(UserWarning, match="cannot stand in for this HandRMSNorm"):
         assert_close(model(x), original(x))
     with pytest.raises(ValueError, match=r"layer '0'.* parametrisation"):

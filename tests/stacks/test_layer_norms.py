@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import threading
+import warnings
 
 import pytest
 import torch
@@ -134,3 +136,20 @@ def test_documented_cure_for_a_checkpoint_without_input_bias(tmp_path):
     for name in info["missing_keys"]:
         nn.init.zeros_(model.get_parameter(name))
     assert not model.encoder.layer[0].output.LayerNorm.input_bias.any()
+
+
+@pytest.mark.parametrize("converted_first", [True, False])
+def test_accelerates_offloading(device, converted_first):
+    original, tokens = hugging_face("llama")
+    original = randomised(original).eval()
+    model, threads = copy.deepcopy(original), threading.active_count()
+    steps = [syncnorm.convert_layer_norm, lambda m: need("accelerate").cpu_offload(m, device)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not converted")
+        for step in steps if converted_first else reversed(steps):
+            model = step(model)
+    for _ in range(3):
+        output = model(tokens.to(device)).last_hidden_state
+    assert_close(output.cpu(), original.double()(tokens).last_hidden_state)
+    assert bool(ran_on_our_layer_norm(output)) == converted_first
+    assert threading.active_count() == threads

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from fusion import assert_same_results, fuse, open_places
+from fusion import assert_same_results, checkpointed_gradient, fuse, global_hook, open_places
 from oracle import assert_close, random
 from torch import nn
 
@@ -116,3 +116,12 @@ def test_hugging_face_resnet(x, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = transformers.ResNetForImageClassification.from_pretrained(tmp_path).to(x)
     assert_close(loaded(x).logits, original(x), tolerance=1e-10)
+
+
+@pytest.mark.parametrize("hooked_pass", ["first", "second"])
+def test_timm_layer_with_a_hook_around_one_pass_of_a_checkpoint(x, hooked_pass):
+    original = nn.Sequential(timm.layers.BatchNormAct2d(3), nn.Conv2d(3, 3, 1)).to(x)
+    model = syncnorm.convert_sync_batchnorm(copy.deepcopy(original))
+    assert_close(
+        *(checkpointed_gradient(m, x, hooked_pass, global_hook) for m in (model, original))
+    )

@@ -3,10 +3,12 @@
 import copy
 import random as python_random
 import re
+from contextlib import nullcontext
 
 import numpy
 import torch
 from oracle import assert_close, random
+from torch.utils.checkpoint import checkpoint
 
 import syncnorm
 
@@ -61,3 +63,17 @@ def assert_same_results(model, original, x, tolerance=1e-10, modes=(True, False)
         ):
             assert_close(ours, exact, name, tolerance=tolerance)
     assert list(model.state_dict()) == list(original.state_dict())
+
+
+def global_hook():
+    return torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+
+
+def checkpointed_gradient(model, x, watched_pass, watch):
+    """The input's, with the context `watch()` around only one of the two passes."""
+    leaf = x.clone().requires_grad_()
+    with watch() if watched_pass == "first" else nullcontext():
+        output = checkpoint(model, leaf, use_reentrant=False)
+    with watch() if watched_pass == "second" else nullcontext():
+        output.backward(random(*output.shape, seed=3).to(output))
+    return leaf.grad

@@ -13,6 +13,10 @@ from whole_batch import batches, conv_net
 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
 
 
+def norms_of(model):
+    return [layer for layer in model.modules() if hasattr(layer, "running_mean")]
+
+
 def run_snippets(job, needs):
     """Runs those whose first mention of a GPU or another library is `needs`."""
     count = 0
@@ -28,6 +32,8 @@ def run_snippets(job, needs):
             # For the snippets that make their own layers and tensors.
             with nullcontext() if "model" in code else job.device:
                 exec(compile(code, str(page), "exec"), names)
+            if "syncnorm.local(" in code:  # Validation leaves no trace.
+                assert not any(layer.num_batches_tracked for layer in norms_of(names["model"]))
             count += 1
             del names
             gc.collect()

@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
-from oracle import assert_close
+import torch.distributed as dist
+from fusion import assert_same_results
+from oracle import assert_close, random
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -81,3 +83,28 @@ def case_debug_mode_names_the_layers_of_a_fused_model(job):
         assert count_fused(net) == 4
         with pytest.raises(syncnorm.RankMismatchError, match=r"rank 1: at layer '1\.first\.1'"):
             net[job.rank](x)
+
+
+class Contrastive(Block):
+    def forward(self, x):
+        y = self.relu(self.first(x))
+        parts = [torch.empty_like(y) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, y)
+        parts[dist.get_rank()] = y
+        return torch.cat(parts).softmax(0) * torch.cat(parts)
+
+
+def case_gathered_features_keep_their_gradient(job):
+    x = random(4, 3, 2, 2, dtype=torch.float64, device=job.device, seed=job.rank)
+    original = syncnorm.convert_sync_batchnorm(Contrastive().to(x))
+    model = syncnorm.fuse_activations(copy.deepcopy(original))
+    assert_same_results(model, original, x, modes=[True])
+
+
+def case_one_rank_captures_under_compiler_collectives(job):
+    net, reference = nets(job)
+    with torch._dynamo.config.patch(enable_compiler_collectives=True):
+        if job.rank == 0:
+            syncnorm.fuse_activations(net)
+        train_beside(job, DistributedDataParallel(net), reference, steps=1)
+    assert count_fused(net) == (4 if job.rank == 0 else 0)

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -342,3 +344,37 @@ def case_step_needs_no_host_sync(job):
             x.sum().item()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def case_copies_of_a_patched_layer_made_inside_local_synchronise(job):
+    layer = make_layer(3, job.device, torch.float64, cls=torch.nn.SyncBatchNorm)
+    with syncnorm.local(layer):
+        twins = copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+        assert b"syncnorm" not in pickle.dumps(layer)
+    syncnorm.patch()
+    try:
+        for twin in twins:
+            check(twin, batches(job, 0), job.rank, call=lambda x, twin=twin, **_: twin(x))
+    finally:
+        syncnorm.unpatch()
+
+
+def case_nested_checkpoints_on_another_thread_after_local(job):
+    """That thread numbers the inner checkpoint's node itself, with a number from the stay."""
+    layer, parts = make_layer(3, job.device, torch.float64), batches(job, 0)
+
+    def nested(x):
+        return checkpoint(lambda x: checkpoint(layer, x, use_reentrant=True), x, use_reentrant=True)
+
+    def forward(x):
+        with syncnorm.local(layer):
+            for _ in range(50):
+                x * 1
+        return nested(x)
+
+    x = parts[job.rank].clone().requires_grad_()
+    exact, grads = expect(layer, parts)
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        output = first.submit(forward, x).result()
+        second.submit(output.backward, grads[job.rank]).result()
+    assert_close(x.grad, exact.grad_input[job.rank])

@@ -1,0 +1,32 @@
+"""Reads our environment variables, without regard to case or outer spaces."""
+
+import math
+import os
+from collections.abc import Sequence
+
+_OFF = "0", "false", "no", "off", "f", "n"
+_ON = "1", "true", "yes", "on", "t", "y"
+
+
+def choice(variable: str, choices: Sequence[str]) -> str:
+    """The first is the default."""
+    given = os.environ.get(variable, "")
+    value = given.strip().lower() or choices[0]
+    if value not in choices:
+        raise ValueError(f"{variable} must be one of {tuple(choices)}; got {given!r}")
+    return value
+
+
+def is_on(variable: str) -> bool:
+    return choice(variable, _OFF + _ON) in _ON
+
+
+def seconds(variable: str, default: float) -> float:
+    given = os.environ.get(variable, "").strip()
+    try:
+        value = float(given or default)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise ValueError(f"{variable} must be a positive number of seconds; got {given!r}")
+    return value

@@ -1,0 +1,138 @@
+"""Each private name of torch that we use is tried before use, or is looked for here.
+
+CI runs this on the oldest and the newest torch, beside the tests of what the names are used for.
+"""
+
+import ast
+import importlib
+import re
+from operator import attrgetter
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchrun import ROOT
+
+from syncnorm._torch import private
+
+FILES = {path.stem: ast.parse(path.read_text()) for path in (ROOT / "syncnorm/_torch").glob("*.py")}
+
+
+def module(name):
+    return lambda: importlib.import_module(f"torch{name}")
+
+
+def ddp():
+    return nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+
+
+def gloo():
+    return dist.group.WORLD._get_backend(torch.device("cpu"))
+
+
+# For each owner, the names that are used without a trial.
+OWNERS = [
+    (module(""), "_C _assert _dynamo _inductor _subclasses _weight_norm"),
+    (module("._C"), "_VariableFunctionsClass _get_tracing_state _log_api_usage_once _nn"),
+    (module("._dynamo.config"), "_unsafe_skip_fsdp_module_guards"),
+    (module("._dynamo.eval_frame"), "_stance"),
+    (module("._dynamo.variables.builder"), "_dataclasses_fields_lambda"),
+    (lambda: module("._dynamo.side_effects")().SideEffects, "_get_modified_vars"),
+    (
+        lambda: module("._dynamo.comptime")().ComptimeContext,
+        "_i_will_not_complain_if_bc_breaks_InstructionTranslator",
+    ),
+    (
+        lambda: module("._dynamo.comptime")().ComptimeVar,
+        "_i_will_not_complain_if_bc_breaks_VariableTracker",
+    ),
+    (lambda: torch.compiler.assume_constant_result(lambda: 0), "_dynamo_marked_constant"),
+    (lambda: torch.compile(nn.Identity()), "_orig_mod"),
+    (module(".utils"), "_device"),
+    (module(".autograd.forward_ad"), "_current_level"),
+    (lambda: torch.autograd.Variable, "_execution_engine"),
+    (lambda: torch.ones(1, requires_grad=True).sin().grad_fn, "_sequence_nr"),
+    (lambda: type("Function", (torch.autograd.Function,), {}), "_backward_cls"),
+    (lambda: torch.ones(1), "_base"),
+    (lambda: torch.ops.aten.relu.default, "_schema"),
+    (
+        nn.Module,
+        "_call_impl _compiled_call_impl _parameters _buffers _modules _non_persistent_buffers_set "
+        "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks "
+        "_forward_hooks_always_called _load_state_dict_pre_hooks",
+    ),
+    (module(".distributed"), "_functional_collectives"),
+    (module(".distributed.distributed_c10d"), "_get_process_group_store _resolve_process_group"),
+    (lambda: dist.group.WORLD, "_get_backend"),
+    (lambda: gloo().options, "_timeout"),
+    (ddp, "_join_config _passing_sync_batchnorm_handle"),
+]
+# A prefix of the tables of global hooks; namespaces of ops, which `torch.ops` makes up when asked,
+# and which the tests of compiled ranks use; and a method that a build without NCCL lacks.
+OTHERS = {"_global", "_c10d_functional", "_dtensor", "_comm_ptr"}
+
+
+def tried_paths():
+    for node in (node for tree in FILES.values() for node in ast.walk(tree)):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("private", "getter"):
+            yield from (each.value for each in node.args[:1] if isinstance(each, ast.Constant))
+
+
+def used_names():
+    names, ours = set(), {"_was_traced", "_syncnorm_capture"}
+    for name, tree in FILES.items():
+        for node in ast.walk(tree) if name != "cuda" else ():  # That one tries all of its own.
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
+                names.add(node.attr)
+            elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.]+", str(node.value)):
+                names |= {*str(node.value).split(".")}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                names |= {*node.module.split("."), *(alias.name for alias in node.names)}
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                ours |= {node.id} if re.fullmatch("_[A-Z][a-z]+", node.id) else set()
+    return {name for name in names - ours if name[:1] == "_" and not name.endswith("__")}
+
+
+def test_private_names_are_all_accounted_for():
+    tried = {name for path in tried_paths() for name in path.split(".")}
+    listed = {name for _, names in OWNERS for name in names.split()}
+    assert used_names() - tried - listed == OTHERS
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_private_names_exist(device, one_rank_group):
+    importlib.import_module("torch.distributed._functional_collectives")
+    importlib.import_module("torch.utils._device"), importlib.import_module("torch._inductor")
+    importlib.import_module("torch._dynamo")
+    missing = [n for owner, names in OWNERS for n in names.split() if not hasattr(owner(), n)]
+    assert not missing
+    assert torch.ops._c10d_functional.all_reduce and torch.ops._c10d_functional.wait_tensor
+    assert not dist.is_nccl_available() or dist.ProcessGroupNCCL._comm_ptr
+    assert not torch.nn.modules.module._global_forward_hooks
+
+
+def test_private_names_pass_their_trials(monkeypatch):
+    """A stand-in is right, but slower."""
+    tried, failed, real = set(), [], private.private
+
+    def recording(path, stand_in, works):
+        tried.add(path)
+        if real(path, stand_in, works) is not attrgetter(path)(torch):
+            failed.append(path)
+        return attrgetter(path)(torch)
+
+    for name in ("private", "autograd", "tensors", "tracing", "calls", "recording"):
+        names = dict(vars(importlib.import_module(f"syncnorm._torch.{name}")))
+        names |= {"private": recording}
+        monkeypatch.setattr(private, "private", recording)
+        for node in ast.walk(FILES[name]):
+            is_trial = getattr(getattr(node, "func", None), "id", "") in ("private", "getter")
+            if is_trial and isinstance(node.args[0], ast.Constant):
+                eval(compile(ast.Expression(node), name, "eval"), names)
+    assert tried == {*tried_paths()} and not failed
+
+
+def test_no_callers_frame_is_read():
+    pattern = r"_getframe|currentframe|inspect\.stack|walk_stack|extract_stack|f_back"
+    assert not [p for p in (ROOT / "syncnorm").rglob("*.py") if re.search(pattern, p.read_text())]
