@@ -42,8 +42,9 @@ struct relu : Piecewise {
   static DEVICE bool is_open(Acc x) { return !(x <= 0); }
 };
 
-struct leaky_relu : relu {
+struct leaky_relu : Piecewise {
   static constexpr bool kLeaks = true;
+  static DEVICE bool is_open(Acc x) { return x > 0; }  // At a NaN, torch's gradient leaks.
 };
 
 struct relu6 : Piecewise {

@@ -74,7 +74,7 @@ ACTIVATIONS = {
     "leaky_relu": Activation(
         (Spelling("leakyrelu", {"negative_slope": DEFAULT_SLOPE}),),
         F.leaky_relu,
-        is_closed=lambda x: x <= 0,
+        is_closed=lambda x: ~(x > 0),  # At a NaN too, as in torch.
         leaks=True,
     ),
     "relu6": Activation(

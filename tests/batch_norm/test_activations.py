@@ -166,3 +166,13 @@ def test_inplace_halves_the_activations_kept(device):
         saved_bytes(lambda: run(ours, lambda norm, x: norm(x, activation="leaky_relu")))
         < 0.6 * plain
     )
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu"])
+def test_gradient_at_a_nan_is_torchs(device, activation):
+    layer = make_layer(4, device).eval()
+    x = torch.full((3, 4), torch.nan, device=device)
+    residual, exact = torch.zeros_like(x, requires_grad=True), x.double().requires_grad_()
+    layer(x, residual=residual, activation=activation).sum().backward()
+    oracle.ACTIVATIONS[activation](exact, 0.01).sum().backward()
+    assert_close(residual.grad, exact.grad)
