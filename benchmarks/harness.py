@@ -21,6 +21,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm as StockFunction
 
+# No timing may depend on when a build ends. syncnorm reads this as it is imported, after this.
+os.environ.setdefault("SYNCNORM_NATIVE", "1")
+
 Call = Callable[[], Any]
 
 # The largest relative error, in norm, that a result may have before it is timed.
@@ -91,7 +94,13 @@ def start(
         sys.exit(0)
     ranks = dist.get_world_size()
     note = "one rank: communication is excluded" if ranks == 1 else f"{ranks} ranks"
-    say(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {note}")
+    say(f"{torch.cuda.get_device_name()}, {processor()}, torch {torch.__version__}, {note}")
+    say(f"SYNCNORM_NATIVE={os.environ['SYNCNORM_NATIVE']}")
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((x.partition(": ")[2] for x in lines if x.startswith("model name")), "unknown CPU")
 
 
 def finish(options: argparse.Namespace, results: dict[str, Any]) -> None:
@@ -99,6 +108,8 @@ def finish(options: argparse.Namespace, results: dict[str, Any]) -> None:
         names = ("torch", "triton", "cupy")
         setup = {
             "gpu": torch.cuda.get_device_name(),
+            "cpu": processor(),
+            "native": os.environ["SYNCNORM_NATIVE"],
             "ranks": dist.get_world_size(),
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),

@@ -12,12 +12,19 @@ from torch import Tensor
 
 from ._torch import cuda
 
+_REFERENCE_DEVICES = ("cpu",)
+
 
 @functools.cache
 def cuda_backend(module: str) -> ModuleType:
     if torch.version.hip is not None:
         raise RuntimeError("syncnorm does not support ROCm: its kernels need an NVIDIA GPU")
     return importlib.import_module(f"{__package__}.cuda.{module}")
+
+
+def runs_programs(device: torch.device) -> bool:
+    """If not, the steps are written in torch's own ops."""
+    return device.type not in _REFERENCE_DEVICES
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:

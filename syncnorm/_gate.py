@@ -6,7 +6,7 @@ have changed their strides and `.data` their type. The gate lets through plain, 
 the planned form, mends what a copy or a wait can mend, and refuses the rest.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -71,9 +71,11 @@ def _check_backed(name: str, tensor: Tensor) -> None:
 class Gate:
     """For the tensors of one direction of one plan. One whose form is None must be absent."""
 
-    def __init__(self, device: torch.device, forms: Mapping[str, Form | None]) -> None:
-        self._device, self._forms = device, forms
-        self._exists = [form is not None for form in forms.values()]
+    def __init__(
+        self, device: torch.device, names: Sequence[str], forms: Sequence[Form | None]
+    ) -> None:
+        self._device, self._names, self._forms = device, names, forms
+        self._exists = [form is not None for form in forms]
         self._guards: list[Callable[..., bool]] = []
 
     def knows(self, tensors: Sequence[Any]) -> bool:
@@ -89,7 +91,7 @@ class Gate:
         """The tensors, with a copy in the place of each that a kernel could not read as it is."""
         admitted: list[Any] = [
             None if form is None else self._mend(name, tensor, form)
-            for (name, form), tensor in zip(self._forms.items(), tensors, strict=True)
+            for name, form, tensor in zip(self._names, self._forms, tensors, strict=True)
         ]
         pairs = [*compress(zip(admitted, tensors, strict=True), self._exists)]
         if all(new is old and type(new) in kinds.PLAIN_TYPES for new, old in pairs):

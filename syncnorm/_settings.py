@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 _OFF = "0", "false", "no", "off", "f", "n"
 _ON = "1", "true", "yes", "on", "t", "y"
@@ -30,3 +31,9 @@ def seconds(variable: str, default: float) -> float:
     if not 0 < value < math.inf:
         raise ValueError(f"{variable} must be a positive number of seconds; got {given!r}")
     return value
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("SYNCNORM_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "syncnorm"

@@ -22,6 +22,8 @@ from torch import Tensor
 from . import FusedDropoutResidualLayerNorm, SyncBatchNorm, __version__
 from ._exchange import choice, trial
 from ._exchange.exchange import UnavailableError
+from ._native import loader
+from ._settings import cache_folder
 
 __all__: list[str] = []
 
@@ -73,6 +75,18 @@ class _Check:
         gpu = f"{self.device} ({torch.cuda.get_device_name()})"
         return ", ".join([*facts, f"CUDA {torch.version.cuda}", f"NCCL {nccl}", *cupy, gpu])
 
+    def interpreter(self) -> str:
+        """A job does not wait for the build. This does, so that the next job finds it."""
+        process, on_gpu = loader.process, self.device.type == "cuda"
+        if process.mode == "1":
+            process.get()
+        elif process.mode == "auto":
+            process.load(may_build=on_gpu)
+        if process.module is not None:
+            return "C++" if on_gpu else "C++ for GPUs; the CPU runs torch's own ops"
+        cure = f". {loader.CURE}" if process.mode == "auto" else ""
+        return f"Python, as there is no C++ one: {process.obstacle}{cure}"
+
     def warm_up(self) -> str:
         """Before there is a group, so that a rank that cannot compile makes no other wait."""
         start = time.perf_counter()
@@ -83,8 +97,6 @@ class _Check:
                 layer(x, activation=activation, residual=residual).sum().backward()
         if self.device.type == "cpu":
             return "none needed on the CPU"
-        from .cuda.runtime.compiler import cache_folder
-
         folder = cache_folder()
         note = "" if os.access(folder, os.W_OK) else " (not writable: set SYNCNORM_CACHE_DIR)"
         return f"ready in {time.perf_counter() - start:.1f} s, cache in {folder}{note}"
@@ -190,6 +202,7 @@ def _main() -> None:
     arguments = parser.parse_args()
     check = _Check(arguments.device, arguments.timeout)
     check.stage("setup", check.setup, "Check the driver, CUDA_VISIBLE_DEVICES and torch's build.")
+    check.stage("interpreter", check.interpreter, "Run `python -m syncnorm.build`.")
     check.stage("kernels", check.warm_up, _COMPILER)
     check.stage("process group", check.connect, _NETWORK)
     check.stage("batch norm", check.batch_norm, _BUG)

@@ -21,6 +21,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
 # Probing and compiling for the processor's vector units takes most of Inductor's time here.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
+# No test may depend on when the build of the C++ interpreter ends.
+os.environ.setdefault("SYNCNORM_NATIVE", "1" if torch.cuda.is_available() else "auto")
+
 # Comparisons of whole models need convolutions that are exact to float32.
 torch.backends.cudnn.allow_tf32 = False
 
@@ -28,7 +31,7 @@ torch.backends.cudnn.allow_tf32 = False
 # What meets torch's own internals, CuPy or numpy, and so can differ on an old version.
 CORE = (
     "tests/gate/test_(tensor_kinds|saved_tensor_hooks|plan_cache)|tests/batch_norm/test_training"
-    "|test_convert|test_deployment|test_patch.py::test_(patched|torchs)|test_launchers"
+    "|test_convert|test_deployment|test_patch.py::test_(patched|torchs)|test_launchers|test_interpreters"
     "|test_capture.py::test_(ordinary|later|copy|users_own|checkpointed)|test_pattern\\["
     "|one_graph_for_all|test_exchange_kernel_compiles"
     "|test_private_names|test_accepted|test_state|test_what_is_read|test_generated"

@@ -1,5 +1,6 @@
-"""Connects a batch-norm plan to autograd."""
+"""Connects a batch-norm plan to autograd: by a node of the C++ interpreter, or one in Python."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,11 +9,14 @@ from torch import Tensor
 from .._backend import warn_of_formulas
 from .._exchange.exchange import Exchange
 from .._gate import is_beyond_kernels
-from .._plan_cache import record
+from .._native import loader
+from .._program.ops import Guards
+from .._program.runner import Node
 from .._torch.tensors import may_have_tangents
-from . import formulas
+from . import formulas, programs
+from .algorithm import Gradients
 from .call import Inputs, Needs, Saved
-from .plan import EagerPlan, Gradients, Plan
+from .plan import EagerPlan, Plan, ProgramPlan
 
 
 class SyncBatchNormFunction(torch.autograd.Function):
@@ -28,32 +32,40 @@ class SyncBatchNormFunction(torch.autograd.Function):
         call: tuple[Plan, Inputs, Exchange | None, int],
     ) -> Tensor:
         plan, inputs, exchange, layer = call
-        output, saved, statistics = plan.forward(inputs, exchange, layer)
+        output, *saved, statistics = plan.forward(inputs, exchange, layer)
         if output is input:
             ctx.mark_dirty(input)
         ctx.save_for_backward(*saved)
         # No hook sees the statistics, since one that rounds would ruin them.
-        ctx.call = plan, statistics, exchange, layer
+        ctx.call, ctx.statistics = (plan, exchange, layer), statistics
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:  # type: ignore[override]
-        plan, statistics, exchange, layer = ctx.call
-        saved, needs = record(Saved, ctx.saved_tensors), record(Needs, ctx.needs_input_grad[:4])
-        tensors, needs_formulas = (gradient, *saved), torch.is_grad_enabled()
-        is_eager = type(plan) is EagerPlan
-        if not is_eager or may_have_tangents() or not plan.backward_gate.knows(tensors):
-            if is_beyond_kernels(tensors, is_eager):
-                _check_alone(exchange)
-                warn_of_formulas(gradient)
-                needs_formulas = True
-            elif not needs_formulas:
-                gradient, saved = plan.admit_backward(gradient, saved)
-        if needs_formulas:
-            gradients = formulas.backward(plan, gradient, saved, statistics, needs, exchange, layer)
-        else:
-            gradients, _ = plan.backward(gradient, saved, statistics, needs, exchange, layer)
-        return *gradients, None
+        needs, tensors = ctx.needs_input_grad[:4], (gradient, *ctx.saved_tensors, ctx.statistics)
+        return *_backward(*ctx.call, needs, *tensors)[:4], None
+
+
+def _backward(
+    plan: Plan, exchange: Exchange | None, layer: int, flags: Sequence[bool], *tensors: Any
+) -> Sequence[Any]:
+    gradient, saved, statistics = tensors[0], Saved(*tensors[1:-1]), tensors[-1]
+    if gradient is None:  # The other ranks wait for this one's sums all the same.
+        gradient = torch.zeros(
+            plan.spec.shape, dtype=plan.spec.types.input, device=plan.spec.device
+        )
+    needs, needs_formulas, gated = Needs(*flags), torch.is_grad_enabled(), (gradient, *saved)
+    is_eager = isinstance(plan, EagerPlan)
+    if not is_eager or may_have_tangents() or not plan.backward_gate.knows(gated):  # type: ignore[attr-defined]
+        if is_beyond_kernels(gated, is_eager):
+            _check_alone(exchange)
+            warn_of_formulas(gradient)
+            needs_formulas = True
+        elif not needs_formulas:
+            gradient, saved = plan.admit_backward(gradient, saved)
+    if needs_formulas:
+        return formulas.backward(plan, gradient, saved, statistics, needs, exchange, layer)
+    return plan.backward(gradient, saved, statistics, needs, exchange, layer)
 
 
 def _check_alone(exchange: Exchange | None) -> None:
@@ -63,3 +75,26 @@ def _check_alone(exchange: Exchange | None) -> None:
             "other ranks: one that is batched, has a forward-mode tangent, or wraps other "
             "tensors. Call model.eval() first, or run the forward pass in syncnorm.local(model)"
         )
+
+
+def _backward_program(plan: EagerPlan, needs: Sequence[bool], _: object) -> Any:
+    return programs.backward, (Needs(*needs),), Guards(plan.backward_forms())
+
+
+_NODE = Node("SyncBatchNormFunctionBackward", 4, 1, 1, _backward_program, _backward)
+
+
+def native_function(plan: EagerPlan) -> Any:
+    """None unless the C++ interpreter can be the plan's node. It overwrites no input."""
+    if plan.function is None and isinstance(plan, ProgramPlan) and loader.interpreter():  # noqa: SIM102
+        if not plan.spec.options.inplace:
+            plan.function = plan.runner.function(_NODE, programs.forward, (), Guards(plan.forms()))
+    return plan.function
+
+
+def apply(plan: EagerPlan, inputs: Inputs, exchange: Exchange | None, layer: int) -> Tensor:
+    """The tensors have passed the gate."""
+    function = native_function(plan)
+    if function is not None and (outputs := function(plan, inputs, exchange, layer)):
+        return outputs[0]
+    return SyncBatchNormFunction.apply(*inputs[:4], (plan, inputs, exchange, layer))

@@ -143,16 +143,16 @@ class Steps(Protocol):
     """The work between the collectives, for one spec. Every tensor has passed the gate.
 
     `statistics` are what forward normalised with, in float64: the 2C+1 totals, or in eval a copy
-    of the running mean and variance. Given a `slot`, the first step of a direction opens the
-    watchdog's ticket there for `layer`, and the second closes it.
+    of the running mean and variance. On a GPU, the first step of a direction opens the
+    watchdog's ticket, and the second closes it.
     """
 
-    def local_stats(self, inputs: Inputs, rough: Tensor | None, slot: int, layer: int, /) -> Tensor:
+    def local_stats(self, inputs: Inputs, rough: Tensor | None, /) -> Tensor:
         """Counts the batch, and returns 2C+1 float64: the sums of x and x², and the count. Given
         the totals of that as `rough`, it counts no batch, and squares x less their mean."""
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None, slot: int, /
+        self, inputs: Inputs, sums: Tensor | None, /
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Updates the running statistics. Returns the output, and for backward the statistics and
         the open bits. Without `sums` it normalises with the running statistics."""
@@ -163,13 +163,11 @@ class Steps(Protocol):
         saved: Saved,
         statistics: Tensor,
         needs: Needs,
-        slot: int,
-        layer: int,
         /,
     ) -> LocalGradients: ...
 
     def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, slot: int, /
+        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, /
     ) -> Tensor:
         """Returns the input gradient. `gradient` is g where the first step gave it, and else the
         output's. `sums` are the totals of that step's, in training."""

@@ -37,9 +37,9 @@ def check_mask(mask: Tensor | None, input: Tensor) -> None:
         check_tensor("mask", mask, shape, (torch.bool,), input.device, reason)
 
 
-def is_checked_for_good(inputs: Inputs, options: Options) -> bool:
+def is_checked_for_good(input: Tensor, options: Options) -> bool:
     """Whether a like call can skip the checks, as they look at nothing but forms and options."""
-    return not options.inplace and inputs.input.numel() != inputs.input.shape[1]
+    return not options.inplace and input.numel() != input.shape[1]
 
 
 def check_arguments(inputs: Inputs, options: Options, is_alone: bool) -> None:

@@ -9,9 +9,10 @@ from torch import Tensor
 from .._exchange.exchange import DOUBLE_BACKWARD, Exchange
 from .._gate import strided
 from .activations import ACTIVATIONS, activate
+from .algorithm import Gradients
 from .call import Inputs, Needs, Options, Saved
 from .masks import keep_valid, normalise_valid
-from .plan import Gradients, Plan
+from .plan import Plan
 
 
 def forward(inputs: Inputs, options: Options) -> Tensor:
@@ -125,8 +126,6 @@ def _closed(plan: Plan, saved: Saved, statistics: Tensor) -> Tensor:
     ones = torch.empty_strided(spec.shape, spec.strides, dtype=spec.types.input, device=spec.device)
     ones = ones.fill_(1)
     ones, saved = plan.admit_backward(ones, saved)
-    g = plan.steps.backward_stats(
-        ones, saved, statistics, Needs(False, False, False, False), 0, 0
-    ).g
+    g = plan.steps.backward_stats(ones, saved, statistics, Needs(False, False, False, False)).g
     assert g is not None
     return g != 1

@@ -9,25 +9,37 @@ from torch.compiler import allow_in_graph, is_dynamo_compiling
 from .._backend import on_device_of, warn_of_formulas
 from .._checks import check_distribution
 from .._exchange import debug, groups
-from .._exchange.choice import TracedExchange, exchange_of
+from .._exchange.choice import TracedExchange, exchange_of, is_set_up
+from .._exchange.exchange import Exchange
 from .._exchange.groups import Group
 from .._exchange.names import address
-from .._plan_cache import PlanCache, record
-from .._torch.autograd import direct_apply
+from .._plan_cache import PlanCache
 from .._torch.distributed import group_named
 from .._torch.dynamo import is_our_capture
 from .._torch.tensors import call_through, overriding
 from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route, run_while_tracing
 from . import formulas
-from .autograd import SyncBatchNormFunction
+from .autograd import SyncBatchNormFunction, apply, native_function
 from .call import Inputs, Options, Spec
 from .checks import as_number, check_activation, check_arguments, check_mask, is_checked_for_good
+from .layout import dense_strides
 from .ops import TracedPlan
 from .plan import EagerPlan, prepare, write_back
 from .repeats import counted_once
 
-_apply = direct_apply(SyncBatchNormFunction)
-_plans: PlanCache[EagerPlan] = PlanCache()
+
+def _resized(plan: EagerPlan, inputs: tuple[Any, ...]) -> EagerPlan | None:
+    """Only the C++ interpreter's guards need no call that has passed the gate."""
+    input, spec = inputs[0], plan.spec
+    if plan.function is None or input.layout is not torch.strided:
+        return None
+    if not is_checked_for_good(input, spec.options):
+        return None
+    resized = prepare(Spec(tuple(input.shape), dense_strides(input), *spec[2:]))
+    return resized if native_function(resized) else None
+
+
+_plans = PlanCache(1, _resized)
 
 
 def sync_batch_norm(
@@ -67,19 +79,34 @@ def batch_norm(inputs: Any, options: Any, group: "Group | None", name: str | Non
     to make. `name` is the layer's, for debug mode."""
     if is_dynamo_compiling():
         return _enter_graph(inputs, options, group, name)
-    plan = _plans.find(inputs, options) if is_plain_pass() else None
-    if plan is None:
-        return _new_call(Inputs(*inputs), Options(*options), group, name)
-    return _run(plan, record(Inputs, inputs), group, name)
+    output = _known_call(inputs, options, group, name) if is_plain_pass() else None
+    return _new_call(Inputs(*inputs), Options(*options), group, name) if output is None else output
 
 
-def _run(plan: EagerPlan, inputs: Inputs, group: "Group | None", name: str | None) -> Tensor:
-    input, weight, bias, residual, _, mean, _, _ = inputs
-    exchange, layer = None, 0
-    if group is not None:
-        exchange = exchange_of(group, plan.device, name)
-        layer = address(weight if mean is None else mean)
-    return _apply(input, weight, bias, residual, (plan, inputs, exchange, layer))
+def _known_call(
+    inputs: Any, options: Any, group: "Group | None", name: str | None
+) -> Tensor | None:
+    """None unless the call is like one that has passed the checks."""
+    for plan in _plans.alike(inputs, options):
+        if group is not None and not is_set_up(group, plan.device):  # That may need all ranks.
+            return None
+        exchange, layer = _link(plan, inputs, group, name)
+        if plan.function is not None:
+            if outputs := plan.function(plan, inputs, exchange, layer):
+                return outputs[0]
+        elif plan.gate.knows(inputs):
+            return apply(plan, Inputs(*inputs), exchange, layer)
+    return None
+
+
+def _link(
+    plan: EagerPlan, inputs: Any, group: "Group | None", name: str | None
+) -> tuple[Exchange | None, int]:
+    """The exchange, and the address by which it finds the layer's name."""
+    if group is None:
+        return None, 0
+    _, weight, _, _, _, mean, _, _ = inputs
+    return exchange_of(group, plan.device, name), address(weight if mean is None else mean)
 
 
 def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str | None) -> Tensor:
@@ -92,8 +119,9 @@ def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str
     counted = inputs
     if way is Route.EAGER:
         counted = counted_once(inputs, options, group is not None) if options.training else inputs
-        if plan := _plans.find(counted, options):  # As for the second pass of a checkpoint.
-            return _run(plan, counted, group, name)
+        output = _known_call(counted, options, group, name)  # As in a checkpoint's passes.
+        if output is not None:
+            return output
     check_arguments(inputs, options, is_alone=group is None or group.size() == 1)
     input, batches = inputs.input, counted.num_batches_tracked
     if batches is not None and batches.dim():
@@ -112,9 +140,9 @@ def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str
 def _plan_and_run(spec: Spec, inputs: Inputs, group: "Group | None", name: str | None) -> Tensor:
     plan = prepare(spec)
     admitted = Inputs(*plan.gate.admit(inputs))
-    if is_checked_for_good(inputs, spec.options):
-        _plans.add(admitted, spec.options, plan, plan.gate)
-    output = _run(plan, admitted, group, name)
+    if is_checked_for_good(inputs.input, spec.options):
+        _plans.add(admitted, spec.options, plan)
+    output = apply(plan, admitted, *_link(plan, admitted, group, name))
     if spec.options.training:
         write_back(inputs, admitted)
     return output

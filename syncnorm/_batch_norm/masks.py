@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from .._checks import accumulator
+from .._gate import Form
 from .call import Inputs
 from .layout import split
 
 
-def mask_form(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-    """The shape and strides of the mask [outer][inner] that goes with a dense tensor."""
+def mask_form(shape: Sequence[int], strides: Sequence[int]) -> Form:
+    """Of the mask [outer][inner] that goes with a dense tensor."""
     _, channels, inner = split(shape, strides)
     steps = (step if step < inner else step // channels for step in (strides[0], *strides[2:]))
-    return (shape[0], *shape[2:]), tuple(steps)
+    return Form((shape[0], *shape[2:]), tuple(steps), torch.bool)
 
 
 def keep_valid(valid: Tensor | None, values: Tensor) -> Tensor:

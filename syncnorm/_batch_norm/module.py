@@ -1,7 +1,7 @@
 """The batch-norm layer."""
 
 import copy
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
     _fusion: Any = None  # Set by fuse_activations.
     # Of its last call: the activation, whether it took a residual, and why it took no more.
     _last_run: tuple[str | None, bool, str | None] | None = None
+    convert_sync_batchnorm: ClassVar[Any]  # `_models.convert` sets it, as that needs this class.
 
     def __init__(
         self,
@@ -122,15 +123,6 @@ class SyncBatchNorm(nn.BatchNorm2d):
     def extra_repr(self) -> str:
         flags = [f", {flag}=True" for flag in ("inplace", "skip_nonfinite") if getattr(self, flag)]
         return super().extra_repr() + "".join(flags)
-
-    @classmethod
-    def convert_sync_batchnorm(
-        cls, module: nn.Module, process_group: Any = None, *, skip_nonfinite: bool = False
-    ) -> nn.Module:
-        """The same as `syncnorm.convert_sync_batchnorm`."""
-        from .._models.convert import convert_sync_batchnorm
-
-        return convert_sync_batchnorm(module, process_group, skip_nonfinite=skip_nonfinite)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError(

@@ -3,6 +3,7 @@
 A call is traced with its collectives between the ops. `merging` moves them inside where it can.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ from .._exchange.choice import exchange_of
 from .._exchange.exchange import Exchange
 from .._exchange.names import address
 from .._gate import has_strides, strided
-from .._plan_cache import PlanCache, record
+from .._plan_cache import PlanCache
 from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
 from .._torch.distributed import group_named
 from .._torch.inductor import rewrite_graphs_with
 from . import layout, merging
 from .call import RUNNING, Inputs, LocalGradients, Needs, Options, Saved, Spec
-from .plan import EagerPlan, Gradients, Plan, prepare, write_back
+from .plan import EagerPlan, Plan, prepare, write_back
 from .repeats import counted_once
 
 _options, _needs = decoder(Options), decoder(Needs)
@@ -29,11 +30,12 @@ _SUMS_ONLY = Options(True, False, 0.0, 0.0, None, 0.0, False, False)
 
 
 def _admit(inputs: Inputs, options: Options, for_backward: bool) -> tuple[EagerPlan, Inputs]:
-    plan = _plans.find(inputs, (options, for_backward))
-    if plan is None:
-        plan = prepare(Spec.of(inputs, options, for_backward, in_op=True))
-        inputs = Inputs(*plan.gate.admit(inputs))
-        _plans.add(inputs, (options, for_backward), plan, plan.gate)
+    for plan in _plans.alike(inputs, (options, for_backward)):
+        if plan.gate.knows(inputs):
+            return plan, inputs
+    plan = prepare(Spec.of(inputs, options, for_backward, in_op=True))
+    inputs = Inputs(*plan.gate.admit(inputs))
+    _plans.add(inputs, (options, for_backward), plan)
     return plan, inputs
 
 
@@ -48,7 +50,7 @@ def _run_local_stats(
     a rank that runs eagerly would not."""
     with on_device_of(input):
         plan, inputs = _admit(Inputs(input, mask=mask), _SUMS_ONLY, False)
-        return plan.steps.local_stats(inputs, rough, 0, 0)
+        return plan.steps.local_stats(inputs, rough)
 
 
 local_stats = define(
@@ -63,19 +65,19 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Given `sums`, only the second step, and else both. A mutating op cannot return a list, so an
     empty tensor stands for a result that is absent."""
     *tensors, sums, group, _, text, for_backward = arguments
-    given, options = record(Inputs, tensors), _options(text)
+    given, options = Inputs(*tensors), _options(text)
     if options.training:
         given = counted_once(given, options, sums is not None or group is not None)
     with on_device_of(given.input):
         plan, inputs = _admit(given, options, for_backward)
         if sums is None:
             exchange = None if group is None else exchange_of(group_named(group), plan.device)
-            output, saved, statistics = plan.forward(inputs, exchange, address(inputs.own))
-            bits = record(Saved, saved).open_bits
+            output, *saved, statistics = plan.forward(inputs, exchange, address(inputs.own))
+            bits = Saved(*saved).open_bits
         else:
             if inputs.num_batches_tracked is not None:
                 inputs.num_batches_tracked.add_(1)
-            output, statistics, bits = plan.steps.affine(inputs, sums.clone(), 0)
+            output, statistics, bits = plan.steps.affine(inputs, sums.clone())
     if options.training and inputs is not given:
         write_back(given, inputs)
     return output, _or_empty(statistics, output), _or_empty(bits, output)
@@ -121,16 +123,16 @@ _SAVED, _STATISTICS, _OPTIONS, _GIVES_G, _OWN = slice(1, 8), 8, 9, 10, 11
 
 
 def _admit_backward(arguments: tuple[Any, ...]) -> tuple[EagerPlan, Tensor, Saved, Tensor]:
-    tensors, saved = arguments[:_STATISTICS], record(Saved, arguments[_SAVED])
+    tensors, saved = arguments[:_STATISTICS], Saved(*arguments[_SAVED])
     statistics, key = arguments[_STATISTICS], arguments[_OPTIONS:_OWN]
-    plan = _backward_plans.find(tensors, key)
-    if plan is not None:
-        return plan, tensors[0], saved, statistics
+    for plan in _backward_plans.alike(tensors, key):
+        if plan.backward_gate.knows(tensors):
+            return plan, tensors[0], saved, statistics
     values, (text, gives_g) = saved.values, key
     like = Inputs(values, saved.weight, saved.bias, values if gives_g else None, saved.mask)
     plan = prepare(Spec.of(like, _options(text), for_backward=True, in_op=True))
     gradient, saved = plan.admit_backward(tensors[0], saved)
-    _backward_plans.add((gradient, *saved), key, plan, plan.backward_gate)
+    _backward_plans.add((gradient, *saved), key, plan)
     return plan, gradient, saved, statistics
 
 
@@ -138,7 +140,7 @@ def _run_backward_stats(*arguments: Any) -> list[Tensor]:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
         needs = _needs(arguments[_OWN])
-        return present(plan.steps.backward_stats(gradient, saved, statistics, needs, 0, 0))
+        return present(plan.steps.backward_stats(gradient, saved, statistics, needs))
 
 
 def _fake_backward_stats(*arguments: Any) -> list[Tensor]:
@@ -159,7 +161,7 @@ backward_stats = define(
 def _run_backward_data(*arguments: Any) -> Tensor:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        return plan.steps.backward_data(gradient, saved, statistics, arguments[_OWN], 0)
+        return plan.steps.backward_data(gradient, saved, statistics, arguments[_OWN])
 
 
 def _fake_backward_data(*arguments: Any) -> Tensor:
@@ -181,7 +183,7 @@ def _run_backward(*arguments: Any) -> list[Tensor]:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
         exchange = exchange_of(group_named(group), plan.device)
-        (grad_input, *parameters, g), sums = plan.backward(
+        grad_input, *parameters, g, sums = plan.backward(
             gradient, saved, statistics, needs, exchange, address(saved.weight)
         )
     return present([sums, *parameters, None if g is gradient else g, grad_input])
@@ -207,13 +209,13 @@ class _OpSteps:
     def __init__(self, spec: Spec, is_synchronised: bool) -> None:
         self.spec, self.options, self.is_synchronised = spec, encode(spec.options), is_synchronised
 
-    def local_stats(self, inputs: Inputs, rough: Tensor | None, slot: int, layer: int) -> Any:
+    def local_stats(self, inputs: Inputs, rough: Tensor | None) -> Any:
         """With no collective in between, the second op takes both steps."""
         if self.is_synchronised:
             return local_stats(inputs.input, inputs.mask, rough, inputs.own)
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None, slot: int
+        self, inputs: Inputs, sums: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         spec, training = self.spec, self.spec.options.training
         updates = training and spec.options.tracks and any(t is not None for t in inputs.running)
@@ -227,8 +229,6 @@ class _OpSteps:
         saved: Saved,
         statistics: Tensor,
         needs: Needs,
-        slot: int,
-        layer: int,
     ) -> LocalGradients:
         gives_g = self.spec.gives_g
         results = backward_stats(
@@ -242,7 +242,6 @@ class _OpSteps:
         saved: Saved,
         statistics: Tensor,
         sums: Tensor | None,
-        slot: int,
     ) -> Tensor:
         return backward_data(gradient, *saved, statistics, self.options, self.spec.gives_g, sums)
 
@@ -251,7 +250,7 @@ class TracedPlan(Plan):
     """A plan whose steps are the ops. Each op has an eager plan, and its gate, inside."""
 
     def __init__(self, spec: Spec, is_synchronised: bool) -> None:
-        super().__init__(spec, _OpSteps(spec, is_synchronised))
+        self.spec, self.steps = spec, _OpSteps(spec, is_synchronised)
         for first_step in (local_stats, backward_stats) if is_synchronised else ():
             rewrite_graphs_with(first_step, merging.merge)
 
@@ -271,8 +270,8 @@ class TracedPlan(Plan):
         needs: Needs,
         exchange: Exchange | None,
         layer: int,
-    ) -> tuple[Gradients, Tensor | None]:
-        gradients, sums = super().backward(gradient, saved, statistics, needs, exchange, layer)
+    ) -> Sequence[Any]:
+        *gradients, sums = super().backward(gradient, saved, statistics, needs, exchange, layer)
         if exchange is not None and not needs.input:
-            gradients = tuple(None if each is None else after(each, sums) for each in gradients)
-        return gradients, sums
+            gradients = [None if each is None else after(each, sums) for each in gradients]
+        return *gradients, sums

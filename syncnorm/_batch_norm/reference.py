@@ -142,7 +142,7 @@ class ReferenceSteps:
         for start in range(0, outer, step):
             yield tuple(v if v is None else v[start : start + step] for v in (valid, *views))
 
-    def local_stats(self, inputs: Inputs, rough: Tensor | None, slot: int, layer: int) -> Tensor:
+    def local_stats(self, inputs: Inputs, rough: Tensor | None) -> Tensor:
         sums, total, squares = _new_sums(inputs.input, inputs.mask)
         centre = 0.0 if rough is None else rough[: len(total)] / rough[-1].clamp(min=1)
         for valid, x in self._pieces(inputs.mask, inputs.input):
@@ -159,7 +159,7 @@ class ReferenceSteps:
         return sums
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None, slot: int
+        self, inputs: Inputs, sums: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         spec, options = self.spec, self.options
         input, _, _, residual, mask, mean, var, batches = inputs
@@ -197,8 +197,6 @@ class ReferenceSteps:
         saved: Saved,
         statistics: Tensor,
         needs: Needs,
-        slot: int,
-        layer: int,
     ) -> LocalGradients:
         values, weight, bias = saved.values, saved.weight, saved.bias
         channels = _Channels(values, statistics, saved, self.spec)
@@ -230,7 +228,6 @@ class ReferenceSteps:
         saved: Saved,
         statistics: Tensor,
         sums: Tensor | None,
-        slot: int,
     ) -> Tensor:
         values = saved.values
         channels = _Channels(values, statistics, saved, self.spec)

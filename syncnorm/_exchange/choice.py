@@ -51,6 +51,10 @@ def set_up(group: Group, device: int, name: str) -> Exchange:
 _chosen: dict[tuple[Any, int], Exchange] = {}
 
 
+def is_set_up(group: Group, device: int) -> bool:
+    return (weakref.ref(group), device) in _chosen
+
+
 def exchange_of(group: Group, device: int, layer_name: str | None = None) -> Exchange:
     key = weakref.ref(group), device
     exchange = _chosen.get(key)

@@ -49,6 +49,12 @@ class Exchange:
         stream = cuda.current_stream(self.device)
         return self.watch.slots.get(stream) or self.watch.new_slot(stream)
 
+    def open(self) -> tuple[int, int, int]:
+        """For the C++ interpreter, before each direction: the slot, and if it may call
+        `ncclAllReduce` itself, the address of that and the communicator. A status other than
+        success then goes to `finish`."""
+        return self.slot(), 0, 0
+
     def write_ticket(self, direction: int, layer: int = 0, channels: int = 0) -> None:
         """By a kernel of its own, where no step stands beside the exchange."""
         if slot := self.slot():

@@ -17,7 +17,10 @@ _WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module"
 
 
 def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    try:
+        return 0 if tensor is None else tensor.data_ptr()
+    except RuntimeError:  # It has no memory, which the gate will say.
+        return 0
 
 
 def _has_tensor_at(layer: nn.Module, address: int) -> bool:

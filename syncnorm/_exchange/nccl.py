@@ -9,7 +9,6 @@ import os
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -32,9 +31,8 @@ def is_set(variable: str) -> bool:
 def _library() -> Any:
     """A lookup in torch's own library finds the very NCCL that it is linked to. Calls release the
     GIL, or one that waits for room in the stream would keep the watchdog out."""
-    path = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so")
     try:
-        library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+        library = cuda.library()
         all_reduce = library.ncclAllReduce
     except (OSError, AttributeError) as error:
         raise UnavailableError("this build of torch does not share its NCCL") from error
@@ -62,16 +60,23 @@ class NcclExchange(Exchange):
         self._communicator = communicator
         self._all_reduce = _library().ncclAllReduce
 
+    def open(self) -> tuple[int, int, int]:
+        return self.slot(), self._address, self._communicator()
+
+    @functools.cached_property
+    def _address(self) -> int:
+        return ctypes.cast(self._all_reduce, c_void_p).value or 0
+
     def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
         communicator = self._communicator()
         if not communicator:  # torch's first call on this device makes it.
             return super().all_reduce(sums, direction, layer)
         at, stream = sums.data_ptr(), cuda.current_stream(self.device)
         if result := self._all_reduce(at, at, sums.numel(), _FLOAT64, _SUM, communicator, stream):
-            self._finish(result)
+            self.finish(result)
         return sums
 
-    def _finish(self, result: int) -> None:
+    def finish(self, result: int) -> None:
         """A communicator that does not block enqueues the call later. The next kernel must wait."""
         state = c_int(result)
         while state.value == _IN_PROGRESS:

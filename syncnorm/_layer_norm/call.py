@@ -147,6 +147,11 @@ class Saved(NamedTuple):
     stats: Tensor
     row_scale: Tensor | None
 
+    @classmethod
+    def of(cls, inputs: Inputs, results: Any) -> "Saved":
+        z = inputs.input if results.z is None else results.z
+        return cls(z, inputs.weight, results.stats, inputs.row_scale)
+
 
 class Incoming(NamedTuple):
     grad_output: Tensor

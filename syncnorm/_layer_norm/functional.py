@@ -9,18 +9,27 @@ from torch.compiler import allow_in_graph, is_dynamo_compiling
 from .._backend import on_device_of, warn_of_formulas
 from .._checks import accumulator, check_distribution
 from .._plan_cache import PlanCache
-from .._torch.autograd import direct_apply
 from .._torch.tensors import call_through, overriding
 from .._torch.tracing import Route, is_plain_call, is_really_exporting, route, run_while_tracing
 from . import formulas
-from .autograd import LayerNormFunction
+from .autograd import LayerNormFunction, apply, native_function
 from .call import Inputs, Options, Spec
 from .checks import check_arguments, check_row_scale, check_settings
 from .ops import TracedPlan
 from .plan import EagerPlan, prepare
 
-_apply = direct_apply(LayerNormFunction)
-_plans: PlanCache[EagerPlan] = PlanCache()
+
+def _resized(plan: EagerPlan, inputs: tuple[Any, ...]) -> EagerPlan | None:
+    """Only the C++ interpreter's guards need no call that has passed the gate."""
+    spec, shape = plan.spec, tuple(inputs[0].shape)
+    if plan.function is None:
+        return None
+    kept = max((dim + 1 for dim, size in enumerate(spec.scale_shape) if size != 1), default=0)
+    resized = prepare(Spec(shape, *spec[1:-1], shape[:kept] + spec.scale_shape[kept:]))
+    return resized if native_function(resized) else None
+
+
+_plans = PlanCache(-1, _resized)
 
 
 def dropout_residual_layer_norm(
@@ -66,10 +75,20 @@ def layer_norm(inputs: Any, options: Any) -> list[Tensor]:
             return _with_torch_ops(Inputs(*inputs), Options(*options), Route.TORCH_OPS)
         _record_as_one_node()
         return layer_norm_node((*inputs,), (*options,))
-    plan = _plans.find(inputs, (options, _is_for_backward(inputs))) if is_plain_call() else None
-    if plan is None:
-        return _new_call(Inputs(*inputs), Options(*options))
-    return _asked_for(_apply(*inputs, plan), plan.spec.options)
+    for plan in _plans.alike(inputs, _key(inputs, options)) if is_plain_call() else ():
+        results = plan.function and plan.function(plan, inputs, None, 0)
+        if results or (plan.gate.knows(inputs) and (results := apply(plan, inputs))):
+            return _asked_for(results, plan.spec.options)
+    return _new_call(Inputs(*inputs), Options(*options))
+
+
+def _key(inputs: Any, options: Any) -> tuple[Any, ...]:
+    """Autocast decides which types a residual may have."""
+    autocast = None
+    if inputs[1] is not None:
+        device = "cuda" if getattr(inputs[0], "is_cuda", False) is True else "cpu"
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    return options, _is_for_backward(inputs), autocast
 
 
 @run_while_tracing
@@ -98,8 +117,8 @@ def _new_call(inputs: Inputs, options: Options) -> list[Tensor]:
     with on_device_of(inputs.input):
         plan = prepare(spec)
         admitted = Inputs(*plan.gate.admit(inputs))
-        _plans.add(admitted, (options, spec.for_backward), plan, plan.gate)
-        return _asked_for(_apply(*admitted, plan), options)
+        _plans.add(admitted, _key(admitted, options), plan)
+        return _asked_for(apply(plan, admitted), options)
 
 
 def _by_leading_rows(row_scale: Tensor, input: Tensor) -> Tensor:

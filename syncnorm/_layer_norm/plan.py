@@ -1,31 +1,39 @@
-"""Both directions of the layer norm, for every call of one spec."""
+"""Both directions for every call of one spec, and the forms that its tensors must have."""
 
 import functools
 from math import prod
+from typing import Any
 
-from .._backend import cuda_backend
+from .._backend import runs_programs
 from .._checks import accumulator
 from .._gate import Form, Gate, vector
-from .._plan_cache import MOST_PLANS
-from .call import Incoming, Saved, Spec, Steps, Types, contiguous_strides
+from .._plan_cache import SHARED_PLANS
+from . import programs
+from .call import Incoming, Inputs, Saved, Spec, Steps, Types, contiguous_strides
 from .reference import ReferenceSteps
+
+_BACKWARD_NAMES = (
+    *("the output's gradient", "z's gradient"),
+    *(f"the saved {name}" for name in ("z", "weight", "statistics", "row_scale")),
+)
+
+
+@functools.lru_cache(256)
+def _needs(types: Types, scales_input: bool, flags: tuple[bool, ...]) -> tuple[Types, bool]:
+    # With nothing between them, the input and the residual have one gradient.
+    is_shared = not scales_input and types.input == types.residual and flags[0] and flags[1]
+    needs = Types(*(t if f else None for t, f in zip(types, (*flags, False), strict=True)))
+    return needs._replace(residual=None) if is_shared else needs, is_shared
 
 
 class Plan:
     def __init__(self, spec: Spec, steps: Steps) -> None:
-        self.spec, self.steps, self.drops = spec, steps, spec.options.drops
-        self.returns_stats = spec.options.return_stats
-        # With nothing between them, the input and the residual have one gradient.
-        self._is_plain_sum = not spec.scales_input and spec.types.input == spec.types.residual
-        self._needs: dict[tuple[bool, ...], tuple[Types, bool]] = {}
+        self.spec, self.steps = spec, steps
+        self.drops, self._scales_input = spec.options.drops, spec.scales_input
 
     def needs(self, flags: tuple[bool, ...]) -> tuple[Types, bool]:
         """The gradients to compute for these inputs, and whether the input's is the residual's."""
-        if flags not in self._needs:
-            is_shared = self._is_plain_sum and flags[0] and flags[1]
-            types = Types(*(t if f else None for t, f in zip(self.spec.types, flags, strict=True)))
-            self._needs[flags] = types._replace(residual=None) if is_shared else types, is_shared
-        return self._needs[flags]
+        return _needs(self.spec.types, self._scales_input, flags)
 
     def admit_backward(self, incoming: Incoming, saved: Saved) -> tuple[Incoming, Saved]:
         """The same tensors, in the form in which the steps need them."""
@@ -36,43 +44,44 @@ class EagerPlan(Plan):
     """A plan whose steps take raw memory, with the gate for each direction."""
 
     def __init__(self, spec: Spec) -> None:
-        on_cpu = spec.device.type == "cpu"
-        super().__init__(
-            spec,
-            ReferenceSteps(spec) if on_cpu else cuda_backend("layer_norm.steps").CudaSteps(spec),
+        self.runner = programs.runner_for(spec) if runs_programs(spec.device) else None
+        self.function: Any = None  # Both directions as one node of the C++ interpreter.
+        steps = ReferenceSteps(spec) if self.runner is None else programs.SingleSteps(self.runner)
+        super().__init__(spec, steps)
+
+    def forms(self) -> tuple[Form | None, ...]:
+        """Of the `Inputs`."""
+        spec, types, strides = self.spec, self.spec.types, self.spec.strides
+        shape, scale_shape = spec.shape, spec.scale_shape
+        return (
+            Form(shape, strides, types.input),
+            Form(shape, strides, types.residual) if types.residual else None,
+            *(vector(shape[-1], dtype) for dtype in types.parameters),
+            Form(scale_shape, contiguous_strides(scale_shape), types.row_scale)
+            if types.row_scale
+            else None,
         )
-        types, rows, width = spec.types, prod(spec.shape[:-1]), spec.shape[-1]
-        whole = Form(spec.shape, spec.strides, types.input)
-        z, weight = whole._replace(dtype=spec.z_dtype), vector(width, types.weight)
-        row_scale = None
-        if types.row_scale is not None:
-            shape = spec.scale_shape
-            row_scale = Form(shape, contiguous_strides(shape), types.row_scale)
-        self.gate = Gate(
-            spec.device,
-            {
-                "input": whole,
-                "residual": whole._replace(dtype=types.residual) if types.residual else None,
-                "weight": weight,
-                "bias": vector(width, types.bias),
-                "input_bias": vector(width, types.input_bias),
-                "row_scale": row_scale,
-            },
+
+    def backward_forms(self, has_grad_z: bool) -> tuple[Form | None, ...]:
+        """Of `Incoming` and `Saved`."""
+        spec, (_, _, weight, _, _, row_scale) = self.spec, self.forms()
+        strides, rows = spec.strides, prod(spec.shape[:-1])
+        output, z = (
+            Form(spec.shape, strides, spec.out_dtype),
+            Form(spec.shape, strides, spec.z_dtype),
         )
-        self.backward_gates = [  # Without and with a gradient for z.
-            Gate(
-                spec.device,
-                {
-                    "the output's gradient": whole._replace(dtype=spec.out_dtype),
-                    "z's gradient": grad_z,
-                    "the saved z": z,
-                    "the saved weight": weight,
-                    "the saved statistics": Form((2, rows), (rows, 1), accumulator(types.input)),
-                    "the saved row_scale": row_scale,
-                },
-            )
-            for grad_z in (None, z)
-        ]
+        stats = Form((2, rows), (rows, 1), accumulator(spec.types.input))
+        return output, z if has_grad_z else None, z, weight, stats, row_scale
+
+    @functools.cached_property
+    def gate(self) -> Gate:
+        return Gate(self.spec.device, Inputs._fields, self.forms())
+
+    @functools.cached_property
+    def backward_gates(self) -> list[Gate]:
+        """Without and with a gradient for z."""
+        forms = map(self.backward_forms, (False, True))
+        return [Gate(self.spec.device, _BACKWARD_NAMES, each) for each in forms]
 
     def admit_backward(self, incoming: Incoming, saved: Saved) -> tuple[Incoming, Saved]:
         gate, tensors = self.backward_gates[incoming.grad_z is not None], (*incoming, *saved)
@@ -82,4 +91,4 @@ class EagerPlan(Plan):
         return Incoming(*admitted[:2]), Saved(*admitted[2:])
 
 
-prepare = functools.lru_cache(MOST_PLANS)(EagerPlan)
+prepare = functools.lru_cache(SHARED_PLANS)(EagerPlan)

@@ -66,6 +66,9 @@ def convert_sync_batchnorm(
     return module
 
 
+SyncBatchNorm.convert_sync_batchnorm = staticmethod(convert_sync_batchnorm)
+
+
 def _counterpart(layer: nn.Module) -> Change | None:
     cls, forward = type(layer), type(layer).forward
     base: type[SyncBatchNorm]

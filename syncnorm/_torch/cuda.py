@@ -3,6 +3,8 @@
 Trying them out starts CUDA, so each is chosen when it is first read from this module.
 """
 
+import ctypes
+import os
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,6 +16,12 @@ from .private import Function, private
 empty: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
 current_device: Callable[[], int]
 current_stream: Callable[[int], int]
+
+
+def library() -> ctypes.CDLL:
+    """torch's own library for CUDA, which it has loaded."""
+    path = os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so")
+    return ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
 
 
 def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

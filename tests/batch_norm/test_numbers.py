@@ -263,8 +263,10 @@ def test_gradient_of_a_sum_has_stride_zero(device):
 
 def test_channels_last_input_is_saved_without_a_copy(device):
     x = random(4, 30, 16, device=device).transpose(1, 2).requires_grad_()
-    output = make_layer(16, device)(x)
-    assert output.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        output = make_layer(16, device)(x)
+    assert saved[0].data_ptr() == x.data_ptr()
     assert output.stride() == x.stride()
 
 

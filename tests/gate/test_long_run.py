@@ -20,7 +20,7 @@ def host_memory():
 
 @pytest.mark.slow
 def test_new_shapes_compile_nothing_and_leave_memory_flat(device, one_rank_group, monkeypatch):
-    monkeypatch.setattr("syncnorm._plan_cache.MOST_PLANS", 256)  # It fills and empties in turn.
+    monkeypatch.setattr("syncnorm._plan_cache.MOST_PLANS", 256)  # It is full before the count.
     monkeypatch.setenv("SYNCNORM_EXCHANGE", "peer")  # NCCL itself leaks on a group of one rank.
     layer = make_layer(8, device, process_group=one_rank_group)
     tail = syncnorm.FusedDropoutResidualLayerNorm(8, p=0.1, device=device)
@@ -35,7 +35,7 @@ def test_new_shapes_compile_nothing_and_leave_memory_flat(device, one_rank_group
     usage_after([13_000, 13_094])  # The second is large enough to load the workspace.
     if device == "cuda":
         monkeypatch.setattr(
-            "syncnorm.cuda.runtime.launch.cubin", lambda p, _: pytest.fail(f"compiled {p}")
+            "syncnorm.cuda.runtime.compiler.cubin", lambda p, _: pytest.fail(f"compiled {p}")
         )
     usage_after(range(0, 10_000, 37))  # CUDA loads each kernel, torch's too, at its first use.
     early, late = usage_after(range(12_999, 10_000, -1)), usage_after(range(10_000))

@@ -17,11 +17,11 @@ from oracle import FLOATS
 pytest.importorskip("cupy", reason="compiling the kernels needs CuPy: install syncnorm[nvrtc]")
 
 from syncnorm._batch_norm.activations import ACTIVATIONS
-from syncnorm.cuda.batch_norm import programs as batch_norm_programs
+from syncnorm.cuda.batch_norm import sources as batch_norm_sources
 from syncnorm.cuda.batch_norm.tiling import Geometry
 from syncnorm.cuda.exchange import peer, tickets
-from syncnorm.cuda.layer_norm import programs as layer_norm_programs
-from syncnorm.cuda.runtime import _cupy, arguments, compiler, scratch
+from syncnorm.cuda.layer_norm import sources as layer_norm_sources
+from syncnorm.cuda.runtime import _cupy, arguments, compiler, workspace
 
 FEATURES = [  # Training, activation, residual, in place, masked.
     (True, "relu", True, False, True),
@@ -43,20 +43,20 @@ def assert_fields(name, record):
     return "\n".join(lines)
 
 
-def build(program, *checks, arch=90):
-    source = "\n".join([f'#include "{program.name}.cu"', *checks])
-    return compiler.compile_source(source, program.flags, arch)
+def build(source, *checks, arch=90):
+    text = "\n".join([f'#include "{source.name}.cu"', *checks])
+    return compiler.compile_source(text, source.flags, arch)
 
 
-@pytest.mark.parametrize("kernel", batch_norm_programs.RECORDS)
+@pytest.mark.parametrize("kernel", batch_norm_sources.RECORDS)
 @pytest.mark.parametrize(("dtype", "features"), list(zip(FLOATS, FEATURES, strict=True)), ids=str)
 def test_batch_norm_compiles_for_both_layouts(kernel, dtype, features):
-    variant = batch_norm_programs.Variant(
+    variant = batch_norm_sources.Variant(
         dtype, dtype, torch.float32, dtype, torch.float32, *features
     )
     code = build(
-        batch_norm_programs.program(kernel, variant),
-        assert_fields("Arguments", batch_norm_programs.RECORDS[kernel]),
+        batch_norm_sources.source(kernel, variant),
+        assert_fields("Arguments", batch_norm_sources.RECORDS[kernel]),
         assert_fields("Geometry", Geometry),
         arch=75 if dtype == torch.float16 else 90,
     )
@@ -70,16 +70,16 @@ def test_batch_norm_compiles_for_both_layouts(kernel, dtype, features):
 def test_layer_norm_compiles(dtype, width):
     z = torch.float32 if width == 7 else dtype
     options = (torch.float32, True, dtype) if width == 4096 else (dtype, False, None)
-    rows = layer_norm_programs.Variant(
+    rows = layer_norm_sources.Variant(
         width, True, dtype, dtype, z, torch.float32, True, width == 4096, *options
     )
-    for program in [
-        layer_norm_programs.forward_program(rows, dtype, dtype, width == 7)[0],
-        layer_norm_programs.backward_program(rows, True, (dtype,) * 3, H100)[0],
-        layer_norm_programs.column_sums_program(dtype, (dtype,) * 3),
+    for source in [
+        layer_norm_sources.forward_source(rows, dtype, dtype, width == 7)[0],
+        layer_norm_sources.backward_source(rows, True, (dtype,) * 3, H100)[0],
+        layer_norm_sources.column_sums_source(dtype, (dtype,) * 3),
     ]:
-        code = build(program, assert_fields("Arguments", layer_norm_programs.RECORDS[program.name]))
-        assert f"syncnorm_{program.name.replace('/', '_')}".encode() in code
+        code = build(source, assert_fields("Arguments", layer_norm_sources.RECORDS[source.name]))
+        assert f"syncnorm_{source.name.replace('/', '_')}".encode() in code
 
 
 @pytest.mark.parametrize("module", [peer, tickets], ids=["peer", "tickets"])
@@ -90,7 +90,7 @@ def test_exchange_kernel_compiles(module):
         for name, _ in peer.Status._fields_:
             offset = getattr(peer.Status, name).offset
             checks.append(f"static_assert(__INTADDR__(&((Status*)0)->{name}) == {offset});")
-    assert b"syncnorm_" in build(module.PROGRAM, *checks, arch=75)
+    assert b"syncnorm_" in build(module.SOURCE, *checks, arch=75)
 
 
 @pytest.mark.parametrize(
@@ -103,22 +103,22 @@ def test_kernels_compile_for_each_architecture_that_the_readme_names(arch):
         pytest.skip("this NVRTC does not have it")
     types = torch.bfloat16, *[torch.float32] * 4
     is_masked = arch == 70  # Masks take long to compile, and use nothing that a later GPU lacks.
-    variant = batch_norm_programs.Variant(*types, True, "relu", True, False, is_masked)
-    rows = layer_norm_programs.Variant(768, True, *types[:4], True, False, types[0], True, types[0])
+    variant = batch_norm_sources.Variant(*types, True, "relu", True, False, is_masked)
+    rows = layer_norm_sources.Variant(768, True, *types[:4], True, False, types[0], True, types[0])
     gpu = H100 if arch >= 90 else T4
-    programs = [
-        *(batch_norm_programs.program(kernel, variant) for kernel in batch_norm_programs.RECORDS),
-        layer_norm_programs.forward_program(rows, *types[1:3], False)[0],
-        layer_norm_programs.backward_program(rows, True, types[1:4], gpu)[0],
-        layer_norm_programs.column_sums_program(types[0], types[1:4]),
-        peer.PROGRAM,
-        tickets.PROGRAM,
+    sources = [
+        *(batch_norm_sources.source(kernel, variant) for kernel in batch_norm_sources.RECORDS),
+        layer_norm_sources.forward_source(rows, *types[1:3], False)[0],
+        layer_norm_sources.backward_source(rows, True, types[1:4], gpu)[0],
+        layer_norm_sources.column_sums_source(types[0], types[1:4]),
+        peer.SOURCE,
+        tickets.SOURCE,
     ]
     odd = rows._replace(width=20_001, residual=None, z=types[0], dropout=False)
-    program, tiling = layer_norm_programs.backward_program(odd, False, types[1:4], gpu)
+    source, tiling = layer_norm_sources.backward_source(odd, False, types[1:4], gpu)
     assert odd.row.is_peeled and (tiling.cluster > 1) == gpu.is_hopper_or_later
-    programs.append(program)
-    assert all(build(program, arch=arch).startswith(b"\x7fELF") for program in programs)
+    sources.append(source)
+    assert all(build(source, arch=arch).startswith(b"\x7fELF") for source in sources)
 
 
 def test_gpu_that_nvrtc_does_not_know_gets_the_nearest_code_of_its_major_version(
@@ -129,15 +129,15 @@ def test_gpu_that_nvrtc_does_not_know_gets_the_nearest_code_of_its_major_version
     )
     monkeypatch.setattr(compiler, "nvrtc", known)
     monkeypatch.setattr(compiler, "compile_source", lambda source, flags, arch: b"%d" % arch)
-    assert [compiler.cubin(scratch.WORKSPACE, arch) for arch in (89, 103, 121)] == [
+    assert [compiler.cubin(workspace.SOURCE, arch) for arch in (89, 103, 121)] == [
         b"86",
         b"100",
         b"120",
     ]
     with pytest.raises(RuntimeError, match=r"compute capability 7\.0 or higher; this one has 6\.0"):
-        compiler.cubin(scratch.WORKSPACE, 60)
+        compiler.cubin(workspace.SOURCE, 60)
     with pytest.raises(RuntimeError, match="cannot compile for this GPU"):
-        compiler.cubin(scratch.WORKSPACE, 90)
+        compiler.cubin(workspace.SOURCE, 90)
 
 
 @pytest.mark.parametrize(
@@ -165,19 +165,19 @@ def test_cupy_of_another_cuda_version_is_reported(monkeypatch):
 
 def test_a_struct_that_does_not_fit_is_caught():
     first, second, *rest = get_type_hints(
-        layer_norm_programs.ColumnSums, include_extras=True
+        layer_norm_sources.ColumnSums, include_extras=True
     ).items()
     swapped = NamedTuple("Swapped", [second, first, *rest])
-    program = layer_norm_programs.column_sums_program(torch.float32, (None,) * 3)
+    source = layer_norm_sources.column_sums_source(torch.float32, (None,) * 3)
     with pytest.raises(RuntimeError, match="static assertion failed"):
-        build(program, assert_fields("Arguments", swapped))
+        build(source, assert_fields("Arguments", swapped))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation_has_a_functor_of_its_kind(activation):
     row, types = ACTIVATIONS[activation], [torch.float32] * 5
-    variant = batch_norm_programs.Variant(*types, True, activation, False, False)
-    flags = batch_norm_programs.program("affine", variant).flags
+    variant = batch_norm_sources.Variant(*types, True, activation, False, False)
+    flags = batch_norm_sources.source("affine", variant).flags
     source = f"""#include "batch_norm/activation.cuh"
     static_assert(kPiecewise == {int(row.is_closed is not None)});
     static_assert(Activation::kLeaks == {int(row.leaks)});
@@ -208,47 +208,47 @@ def compilations(monkeypatch, tmp_path):
 
 
 def test_cache_is_keyed_by_sources_options_and_architecture(compilations, monkeypatch):
-    assert compiler.cubin(scratch.WORKSPACE, 90) == compiler.cubin(scratch.WORKSPACE, 90)
+    assert compiler.cubin(workspace.SOURCE, 90) == compiler.cubin(workspace.SOURCE, 90)
     assert len(compilations) == 1
-    compiler.cubin(scratch.WORKSPACE, 80)
-    compiler.cubin(compiler.Program.of("common/workspace", {"BYTES": 64}), 90)
+    compiler.cubin(workspace.SOURCE, 80)
+    compiler.cubin(compiler.Source.of("common/workspace", {"BYTES": 64}), 90)
     monkeypatch.setattr(compiler, "_sources_digest", lambda: "a header has changed")
-    compiler.cubin(scratch.WORKSPACE, 90)
+    compiler.cubin(workspace.SOURCE, 90)
     assert len(compilations) == 4
 
 
 def test_damaged_cache_file_is_replaced(compilations, tmp_path):
-    code = compiler.cubin(scratch.WORKSPACE, 90)
+    code = compiler.cubin(workspace.SOURCE, 90)
     (file,) = tmp_path.iterdir()
     file.write_bytes(file.read_bytes()[:500])
-    assert compiler.cubin(scratch.WORKSPACE, 90) == compiler.cubin(scratch.WORKSPACE, 90) == code
+    assert compiler.cubin(workspace.SOURCE, 90) == compiler.cubin(workspace.SOURCE, 90) == code
     assert len(compilations) == 2
 
 
 def test_cache_is_bounded(compilations, monkeypatch, tmp_path):
     monkeypatch.setattr(compiler, "_CACHE_FILES", 2)
     for size in (16, 32, 64):
-        compiler.cubin(compiler.Program.of("common/workspace", {"BYTES": size}), 90)
+        compiler.cubin(compiler.Source.of("common/workspace", {"BYTES": size}), 90)
     assert len(list(tmp_path.iterdir())) == 2
 
 
 @pytest.mark.parametrize("folder", ["/proc/sys", "/dev/null/cache"])  # Not even root can write.
 def test_cache_that_cannot_be_written_is_skipped(monkeypatch, folder):
     monkeypatch.setenv("SYNCNORM_CACHE_DIR", folder)
-    assert compiler.cubin(scratch.WORKSPACE, 90).startswith(b"\x7fELF")
+    assert compiler.cubin(workspace.SOURCE, 90).startswith(b"\x7fELF")
 
 
 @pytest.mark.slow
 def test_eight_processes_compile_into_an_empty_cache(tmp_path):
     script = """
 import hashlib, os, sys, time, torch
-from syncnorm.cuda.layer_norm import programs as layer_norm_programs
+from syncnorm.cuda.layer_norm import sources as layer_norm_sources
 from syncnorm.cuda.runtime import compiler
 open(f"{sys.argv[1]}/ready{os.getpid()}", "w").close()
 while sum(name.startswith("ready") for name in os.listdir(sys.argv[1])) < 8:
     time.sleep(0.01)
-program = layer_norm_programs.column_sums_program(torch.float32, (None,) * 3)
-print(*{hashlib.sha256(compiler.cubin(program, 90)).hexdigest() for _ in range(20)})
+source = layer_norm_sources.column_sums_source(torch.float32, (None,) * 3)
+print(*{hashlib.sha256(compiler.cubin(source, 90)).hexdigest() for _ in range(20)})
 """
     variables = torchrun.environment("cpu", SYNCNORM_CACHE_DIR=str(tmp_path / "cache"))
     with ExitStack() as stack:

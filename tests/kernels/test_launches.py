@@ -114,12 +114,14 @@ def test_first_use_of_a_kernel_on_a_new_thread():
 
 
 def test_graphs_that_are_freed_give_their_memory_back(monkeypatch):
-    from syncnorm.cuda.runtime import scratch
+    from syncnorm.cuda.runtime import workspace
 
     layer, x = make_layer(64, "cuda"), random(40_000, 64, device="cuda")
-    exact, pieces, new_piece = expect(layer, [x])[0], [], scratch._new_piece
+    exact, pieces, new_piece = expect(layer, [x])[0], [], workspace.Workspace._new_piece
     layer(x)
-    monkeypatch.setattr(scratch, "_new_piece", lambda d: pieces.append(d) or new_piece(d))
+    monkeypatch.setattr(
+        workspace.Workspace, "_new_piece", lambda w: pieces.append(w) or new_piece(w)
+    )
     with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
         for _ in range(600):  # A piece serves 256 graphs at a time.
             graph = torch.cuda.CUDAGraph()

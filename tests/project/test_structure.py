@@ -34,7 +34,7 @@ def test_private_names_of_other_packages_stay_in_one_folder():
     assert not found
 
 
-def test_only_the_converting_classmethod_makes_an_import_cycle():
+def test_imports_have_no_cycle():
     def module_of(path):
         return ".".join(path.relative_to(ROOT).with_suffix("").parts)
 
@@ -47,10 +47,8 @@ def test_only_the_converting_classmethod_makes_an_import_cycle():
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 targets = (f"{base}.{alias.name}" for alias in node.names)
                 imports[name] |= {target if target in modules else base for target in targets}
-    with pytest.raises(graphlib.CycleError):
-        graphlib.TopologicalSorter(imports).prepare()
-    imports["syncnorm._batch_norm.module"].remove("syncnorm._models.convert")
-    graphlib.TopologicalSorter(imports).prepare()
+    order = [*graphlib.TopologicalSorter(imports).static_order()]
+    assert order.index("syncnorm._batch_norm.module") < order.index("syncnorm._models.convert")
 
 
 WITHOUT_PRIVATE_CALLS = """

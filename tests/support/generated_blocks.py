@@ -74,7 +74,7 @@ AWKWARD = [
     # Branches and checks on values, or on what a tracer gets wrong.
     "z = z if z.sum() > 0 else -z", "z = z * z.max().item()", "assert x.isfinite().all()",
     "torch._assert(x.isfinite().all(), 'finite')", "z = z * (1 + torch.compiler.is_compiling())",
-    "z = z * (1 + (y.grad_fn is None))", "z = z * (1 + y._version)", "z = z * [*{3, 2, len(x)}][0]",
+    "z = z * (1 + (y.grad_fn is None))", "z = z * (1 + x._version)", "z = z * [*{3, 2, len(x)}][0]",
     "z = z * len(f'{z.sum():.3f}')",
     "try: z = z + self.table[self.ids].sum()\nexcept IndexError: z = -z",
     "try: z = z + self.table[self.ids].sum()\nfinally: self.table.add_(1)",

@@ -1,194 +1,185 @@
-"""Batch norm's local steps as kernel launches. See `Steps` for the contract.
+"""Batch norm's local steps, which emit kernel launches. See `Steps` for the contract.
 
-Eager training is bound by the host, so all that follows from the spec is worked out once.
+They are given slots in the place of tensors, and a spec without its sizes.
 """
 
 import functools
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, float64
+from torch import float64
 
 from ..._batch_norm import layout
 from ..._batch_norm.call import Inputs, LocalGradients, Needs, Saved, Spec
-from ..._plan_cache import record
-from ..._torch import cuda
-from ..runtime import arguments
-from ..runtime.launch import Kernel, gpu_of, launch_stream
-from ..runtime.scratch import TALLY, scratch
-from . import programs, tiling
+from ..._gate import Form
+from ..._program.emit import Builder, Slot
+from ..._program.ops import COUNTERS, LAYER, PARTIALS, TICKET, CallPython, Kernel, Launch
+from ..runtime.arguments import Draft, pack
+from ..runtime.driver import CudaDriver
+from ..runtime.driver import driver_of as driver_of
+from ..runtime.workspace import TALLY
+from . import sources, tiling
 from .lost_channel import alarm
-from .programs import Variant
+from .sources import Variant
 
 _UNIT = (1,)
+_OPENS = {"slot": Slot(TICKET), "layer": Slot(LAYER)}
+_CLOSES = {"slot": Slot(TICKET), "layer": 0}
+_SCRATCH = {"counters": Slot(COUNTERS), "partials": Slot(PARTIALS)}
 assert 4 * tiling.MAX_SPANS <= TALLY
 
 
+class Sizes:
+    """All in the programs of a spec that depends on its shape."""
+
+    __slots__ = "channels", "has_spare_bits", "partial_bytes", "summing", "whole", "writing"
+
+    def __init__(self, spec: Spec, driver: CudaDriver) -> None:
+        dtype, split = spec.types.input, layout.split(spec.shape, spec.strides)
+        self.whole, self.channels = Form(spec.shape, spec.strides, dtype), split[1]
+        self.has_spare_bits = layout.spare_bytes(*split, dtype) > 0
+        self.summing, self.writing = tiling.choose(*split, 16 // dtype.itemsize, driver.gpu)
+        # With a mask there must be scratch memory, for the tally.
+        self.partial_bytes = self.summing.partial_bytes or int(spec.types.mask is not None)
+
+
+_whole = attrgetter("whole")
+
+
+def _per_channel(count: int, spare: int, dtype: Any) -> Callable[[Sizes], Form]:
+    return lambda sizes: Form((count * sizes.channels + spare,), _UNIT, dtype)
+
+
 @functools.cache
-def _kernel(name: str, variant: Variant, walk: str, device: int) -> Kernel:
-    program, fields = programs.program(name, variant), programs.RECORDS[name]
-    return Kernel(program, f"{name}_{walk}", fields, tiling.THREADS, device, is_early=True)
+def _kernel(driver: CudaDriver, name: str, variant: Variant, walk: str) -> Kernel:
+    source = sources.source(name, variant)
+    return driver.kernel(source, f"{name}_{walk}", tiling.THREADS, early=True)
+
+
+def _poll(_: object) -> None:
+    alarm().poll()
+
+
+def _zero(_: object, tensor: torch.Tensor) -> None:
+    tensor.zero_()
 
 
 class CudaSteps:
-    def __init__(self, spec: Spec) -> None:
-        dtype, self.device = spec.types.input, spec.device.index
-        self.spec, self.options = spec, spec.options
-        self.gives_g, self.overwrites = spec.gives_g, spec.overwrites
-        self.is_cumulative, self.inplace = spec.options.momentum is None, spec.options.inplace
-        self.like_input = spec.shape, spec.strides, dtype
-        self.like_sums = (2 * spec.shape[1] + 1,), _UNIT, float64
-        self.like_weight = spec.shape[1:2], _UNIT, spec.types.weight or dtype
-        self.like_bias = spec.shape[1:2], _UNIT, spec.types.bias or dtype
-        self.like_bits = None
-        if spec.saves_bits:
-            size = layout.open_bits_bytes(*self.like_input, spec.device)
-            self.like_bits = (size,), _UNIT, torch.uint8
+    def __init__(self, builder: Builder, driver: CudaDriver, kind: Spec) -> None:
+        self._builder, self._driver, self._kind = builder, driver, kind
+        self._options = kind.options
 
-        sizes = layout.split(spec.shape, spec.strides)
-        lanes, gpu = 16 // dtype.itemsize, gpu_of(self.device)
-        self.summing, self.writing = tiling.choose(*sizes, lanes, gpu)
-        self.has_spare_bits = layout.spare_bytes(*sizes, dtype) > 0
-        # With a mask there must be scratch memory, for the tally.
-        self.partial_bytes = self.summing.partial_bytes or int(spec.types.mask is not None)
-        self.variant = Variant.of(spec)
+    def _launch(self, name: str, **fields: Any) -> None:
+        is_summing = name.endswith("stats")
+        if is_summing:
+            self._builder.scratch(attrgetter("partial_bytes"))
+        fields |= _OPENS | _SCRATCH if is_summing else _CLOSES
+        draft, variant = Draft(sources.RECORDS[name], fields), Variant.of(self._kind)
+        kernel = functools.cache(functools.partial(_kernel, self._driver, name, variant))
 
-    def _bind(self, name: str, **fixed: Any) -> Callable[..., None]:
-        """Each kernel is compiled when it is first needed."""
-        chosen = self.summing if name.endswith("stats") else self.writing
-        if name != "local_stats":
-            fixed |= {"eps": self.options.eps, "negative_slope": self.options.negative_slope}
-        kernel = _kernel(name, self.variant, chosen.walk, self.device)
-        geometry = arguments.layout(tiling.Geometry).pack(*chosen.geometry)
-        return kernel.bind((chosen.tiles, chosen.splits), geometry=geometry, **fixed)
+        def sized(sizes: Sizes) -> Launch:
+            walk, tiles, splits, geometry = sizes.summing if is_summing else sizes.writing
+            return draft.launch(kernel(walk), (tiles, splits), geometry=pack(geometry))
 
-    @functools.cached_property
-    def _local_stats(self) -> Callable[..., None]:
-        return self._bind("local_stats")
+        self._builder.add(sized)
 
-    @functools.cached_property
-    def _affine(self) -> Callable[..., None]:
-        is_alarmed = self.inplace and self.spec.for_backward
-        return self._bind(
-            "affine",
-            lost_channel=alarm().address if is_alarmed else 0,
-            momentum=self.options.momentum or 0.0,
-            skip_nonfinite=bool(self.options.skip_nonfinite),
-        )
+    def _layer(self, tensors: Inputs | Saved, statistics: Any) -> dict[str, Any]:
+        """The fields that the last three kernels share."""
+        return {
+            "statistics": statistics,
+            "weight": tensors.weight,
+            "bias": tensors.bias,
+            "eps": self._options.eps,
+            "negative_slope": self._options.negative_slope,
+            "mask": tensors.mask,
+        }
 
-    @functools.cached_property
-    def _backward_stats(self) -> Callable[..., None]:
-        return self._bind("backward_stats")
-
-    @functools.cached_property
-    def _backward_data(self) -> Callable[..., None]:
-        return self._bind("backward_data")
-
-    def local_stats(self, inputs: Inputs, rough: Tensor | None, slot: int, layer: int) -> Tensor:
-        stream, sums = launch_stream(self.device), cuda.empty(*self.like_sums)
-        counters, partials, _held = scratch(self.device, stream, self.partial_bytes)
-        _ready = slot and self._affine  # The time that it takes to compile is no stall.
-        self._local_stats(
-            stream,
-            slot=slot,
-            layer=layer,
-            counters=counters,
-            partials=partials,
+    def local_stats(self, inputs: Inputs, rough: Any) -> Any:
+        sums, batches = self._builder.alloc(_per_channel(2, 1, float64)), inputs.num_batches_tracked
+        if rough is None:
+            self._builder.writes(batches)
+        self._launch(
+            "local_stats",
             input=inputs.input,
             mask=inputs.mask,
             rough=rough,
             sums=sums,
-            num_batches_tracked=inputs.num_batches_tracked if rough is None else None,
-            tally=counters + TALLY,
+            num_batches_tracked=batches if rough is None else None,
+            tally=Slot(COUNTERS, TALLY),
         )
         return sums
 
-    def affine(
-        self, inputs: Inputs, sums: Tensor | None, slot: int
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        input, weight, bias, residual, mask, mean, var, batches = inputs
-        output = input if self.overwrites else cuda.empty(*self.like_input)
-        statistics, open_bits = sums, None
-        if sums is None and self.spec.for_backward:
-            statistics = cuda.empty((2 * self.spec.shape[1],), _UNIT, float64)
-        if self.like_bits is not None:
-            open_bits = cuda.empty(*self.like_bits)
-            if self.has_spare_bits and self.spec.in_op:
-                open_bits.zero_()
-        if self.inplace and self.spec.for_backward:
-            alarm().poll()
-        self._affine(
-            launch_stream(self.device),
-            slot=slot,
-            layer=0,
-            statistics=statistics,
-            weight=weight,
-            bias=bias,
-            input=input,
-            residual=residual,
-            mask=mask,
+    def affine(self, inputs: Inputs, sums: Any) -> tuple[Any, Any, Any]:
+        builder, kind, options = self._builder, self._kind, self._options
+        output = inputs.input if kind.overwrites else builder.alloc(_whole)
+        statistics, open_bits = sums, self._open_bits() if kind.saves_bits else None
+        if sums is None and kind.for_backward:
+            statistics = builder.alloc(_per_channel(2, 0, float64))
+        is_alarmed = options.inplace and kind.for_backward
+        if is_alarmed:
+            builder.call_python(_poll)
+        self._launch(
+            "affine",
+            **self._layer(inputs, statistics),
+            input=inputs.input,
+            residual=inputs.residual,
             output=output,
             open_bits=open_bits,
-            running_mean=mean,
-            running_var=var,
-            num_batches_tracked=batches if self.is_cumulative else None,
+            running_mean=inputs.running_mean,
+            running_var=inputs.running_var,
+            num_batches_tracked=inputs.num_batches_tracked if options.momentum is None else None,
+            lost_channel=alarm().address if is_alarmed else 0,
+            momentum=options.momentum or 0.0,
+            skip_nonfinite=bool(options.skip_nonfinite),
         )
         return output, statistics, open_bits
 
+    def _open_bits(self) -> Any:
+        device = self._kind.device
+
+        def form(sizes: Sizes) -> Form:
+            size = layout.open_bits_bytes(*sizes.whole, device)
+            return Form((size,), _UNIT, torch.uint8)
+
+        bits = self._builder.alloc(form)
+        if self._kind.in_op:
+            zero = CallPython(_zero, (bits.number,), None)
+            self._builder.add(lambda sizes: zero if sizes.has_spare_bits else None)
+        return bits
+
     def backward_stats(
-        self,
-        grad_output: Tensor,
-        saved: Saved,
-        statistics: Tensor,
-        needs: Needs,
-        slot: int,
-        layer: int,
+        self, grad_output: Any, saved: Saved, statistics: Any, needs: Needs
     ) -> LocalGradients:
-        stream, empty = launch_stream(self.device), cuda.empty
-        sums = empty(*self.like_sums)
-        grad_weight = empty(*self.like_weight) if needs.weight else None
-        grad_bias = empty(*self.like_bias) if needs.bias else None
-        g = empty(*self.like_input) if self.gives_g else None
-        counters, partials, _held = scratch(self.device, stream, self.partial_bytes)
-        _ready = slot and needs.input and self._backward_data
-        self._backward_stats(
-            stream,
-            slot=slot,
-            layer=layer,
-            counters=counters,
-            partials=partials,
-            statistics=statistics,
-            weight=saved.weight,
-            bias=saved.bias,
+        alloc, types = self._builder.alloc, self._kind.types
+        sums = alloc(_per_channel(2, 1, float64))
+        weight = alloc(_per_channel(1, 0, types.weight or types.input)) if needs.weight else None
+        bias = alloc(_per_channel(1, 0, types.bias or types.input)) if needs.bias else None
+        g = alloc(_whole) if self._kind.gives_g else None
+        self._launch(
+            "backward_stats",
+            **self._layer(saved, statistics),
             grad_output=grad_output,
-            saved=saved.output if self.inplace else saved.input,
+            saved=saved.output if self._options.inplace else saved.input,
             residual=saved.residual,
             open_bits=saved.open_bits,
-            mask=saved.mask,
             sums=sums,
-            grad_weight=grad_weight,
-            grad_bias=grad_bias,
+            grad_weight=weight,
+            grad_bias=bias,
             grad_residual=g,
         )
-        if self.inplace:
-            alarm().poll()
-        return record(LocalGradients, (sums, grad_weight, grad_bias, g))
+        if self._options.inplace:
+            self._builder.call_python(_poll)
+        return LocalGradients(sums, weight, bias, g)
 
-    def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, slot: int
-    ) -> Tensor:
-        grad_input = cuda.empty(*self.like_input)
-        self._backward_data(
-            launch_stream(self.device),
-            slot=slot,
-            layer=0,
-            statistics=statistics,
-            weight=saved.weight,
-            bias=saved.bias,
+    def backward_data(self, gradient: Any, saved: Saved, statistics: Any, sums: Any) -> Any:
+        grad_input = self._builder.alloc(_whole)
+        self._launch(
+            "backward_data",
+            **self._layer(saved, statistics),
             grad_output=gradient,
-            saved=saved.output if self.inplace else saved.input,
-            mask=saved.mask,
+            saved=saved.output if self._options.inplace else saved.input,
             sums=sums,
             grad_input=grad_input,
         )

@@ -1,5 +1,6 @@
 """How a batch norm's tensor is shared out over the GPU: a pure rule on shape and GPU."""
 
+import functools
 from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple
@@ -15,6 +16,7 @@ PLANES_BLOCKS = 4
 MAX_TILE_CHANNELS = 256  # Shared memory for per-channel values.
 MAX_SPANS = 1000  # Each has a counter in scratch memory.
 _FEW_ROWS = 16  # Per folded copy of a channel: too few to pay for working out its values again.
+_OUTER_BITS = 6  # Channels-last tensors that agree in so many leading bits share a choice.
 _LINE_VECTORS, _SECTOR_VECTORS = 8, 2
 
 
@@ -60,6 +62,23 @@ class _Walk(NamedTuple):
 def choose(outer: int, channels: int, inner: int, lanes: int, gpu: Gpu) -> tuple[Tiling, Tiling]:
     """For a dense [outer][channels][inner] tensor with `lanes` elements to a vector: the tiling of
     the kernels that sum, and of those that write. They have the same walk, for the open bits."""
+    spare_bits = outer.bit_length() - _OUTER_BITS
+    if inner != 1 or outer <= 2 * _FEW_ROWS * lanes or spare_bits <= 0:
+        return _choose(outer, channels, inner, lanes, gpu)
+    summing, writing = _choose(outer >> spare_bits << spare_bits, channels, inner, lanes, gpu)
+    return _with_rows(summing, outer), _with_rows(writing, outer)
+
+
+def _with_rows(tiling: Tiling, outer: int) -> Tiling:
+    """The same columns, over a few more rows."""
+    g = tiling.geometry
+    rows = ceil_div(outer, g.row_length // g.channels)
+    steps = ceil_div(rows, THREADS // g.width * tiling.splits)
+    return Tiling(*tiling[:3], Geometry(outer * g.channels, *g[1:8], steps))
+
+
+@functools.lru_cache(1024)
+def _choose(outer: int, channels: int, inner: int, lanes: int, gpu: Gpu) -> tuple[Tiling, Tiling]:
     total, walks = outer * channels * inner, []
     if inner <= THREADS:  # A block can then take a row of the fewest planes that are whole vectors.
         walks.append(_columns(outer, channels, inner, lanes))

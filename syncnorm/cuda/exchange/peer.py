@@ -11,16 +11,17 @@ from torch import Tensor
 
 from ..runtime import graphs
 from ..runtime._cupy import runtime
-from ..runtime.arguments import Int32, Pointer
-from ..runtime.compiler import Program
-from ..runtime.launch import Kernel, launch_stream
+from ..runtime.arguments import Int32, Pointer, pack
+from ..runtime.compiler import Source
+from ..runtime.driver import driver_of
+from ..runtime.sizes import ceil_div
 
 MOST_RANKS = 8
 # Few blocks may wait: on all multiprocessors they would deadlock with the kernels of DDP's NCCL.
 _BLOCKS, _BLOCK_VALUES = 8, 544
 CAPACITY = _BLOCKS * _BLOCK_VALUES  # 2048 channels fit. A wider buffer takes several launches.
 INBOX_BYTES = 128 + 2 * MOST_RANKS * (CAPACITY + 8) * 16
-PROGRAM = Program.of(
+SOURCE = Source.of(
     "exchange/peer", {"MOST_RANKS": MOST_RANKS, "BLOCKS": _BLOCKS, "BLOCK_VALUES": _BLOCK_VALUES}
 )
 
@@ -49,14 +50,15 @@ class Status(ctypes.Structure):
 class Port:
     def __init__(self, device: int, rank: int) -> None:
         self.device, self.rank = device, rank
-        self._kernel = Kernel(PROGRAM, "peer", Arguments, _BLOCK_VALUES + 32, device)
+        self._driver = driver_of(device)
+        self._kernel = self._driver.kernel(SOURCE, "peer", _BLOCK_VALUES + 32)
         self._status_at = graphs.pinned_zeros(ctypes.sizeof(Status))
         self.status = Status.from_address(self._status_at)
         # Not from torch's allocator, whose expandable segments cannot be shared.
         self.inbox = runtime.malloc(INBOX_BYTES)
         self._opened: list[int] = []
         self._leases: dict[int, graphs.Lease] = {}  # By capture.
-        self._stream = launch_stream(device)
+        self._stream = self._driver.stream()
         runtime.memsetAsync(self.inbox, 0, INBOX_BYTES, self._stream)
         runtime.streamSynchronize(self._stream)
 
@@ -71,14 +73,10 @@ class Port:
         self.connect([*self._opened[: self.rank], self.inbox, *self._opened[self.rank :]])
 
     def connect(self, inboxes: Sequence[int]) -> None:
-        fixed = {"status": self._status_at, "rank": self.rank, "ranks": len(inboxes), "padding": 0}
-        packed = struct.pack(f"{len(inboxes)}P", *inboxes)
-        self._launches = [  # By the number of blocks, less one.
-            self._kernel.bind((blocks + 1, 1), inboxes=packed, **fixed) for blocks in range(_BLOCKS)
-        ]
+        self._inboxes, self._ranks = struct.pack(f"{len(inboxes)}P", *inboxes), len(inboxes)
 
     def all_reduce(self, sums: Tensor, direction: int, layer: int) -> None:
-        stream, start, total = launch_stream(self.device), sums.data_ptr(), sums.numel()
+        stream, start, total = self._driver.stream(), sums.data_ptr(), sums.numel()
         is_capturing = bool(stream) and torch.cuda.is_current_stream_capturing()
         if stream != self._stream:
             self._follow(stream, is_capturing)
@@ -86,13 +84,19 @@ class Port:
             self._lend(stream)
         for first in range(0, total, CAPACITY):
             length = min(CAPACITY, total - first)
-            self._launches[(length - 1) // _BLOCK_VALUES](
-                stream,
+            arguments = Arguments(
+                inboxes=self._inboxes,
+                status=self._status_at,
                 values=start + 8 * first,
                 call=total << 8 | direction,
                 layer=layer,
                 length=length,
+                rank=self.rank,
+                ranks=self._ranks,
+                padding=0,
             )
+            blocks = ceil_div(length, _BLOCK_VALUES)
+            self._driver.launch_packed(self._kernel, blocks, stream, pack(arguments))
 
     def _follow(self, stream: int, is_capturing: bool) -> None:
         """Only one exchange may be in flight. The kernel catches what this cannot order, such as

@@ -1,15 +1,15 @@
 """Writes the watchdog's ticket where no other kernel stands beside an exchange."""
 
 import functools
-from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
-from ..runtime.arguments import Pointer, UInt32
-from ..runtime.compiler import Program
+from ..._program.ops import Kernel
+from ..runtime.arguments import Pointer, UInt32, pack
+from ..runtime.compiler import Source
+from ..runtime.driver import driver_of
 from ..runtime.graphs import pinned_zeros as pinned_zeros
-from ..runtime.launch import Kernel, launch_stream
 
-PROGRAM = Program.of("exchange/ticket", {})
+SOURCE = Source.of("exchange/ticket", {})
 TicketField = Annotated[Pointer, "ticket"]
 
 
@@ -21,10 +21,10 @@ class Arguments(NamedTuple):
 
 
 @functools.cache
-def _launch(device: int) -> Callable[..., None]:
-    return Kernel(PROGRAM, "ticket", Arguments, 1, device).bind((1, 1))
+def _kernel(device: int) -> Kernel:
+    return driver_of(device).kernel(SOURCE, "ticket", 1)
 
 
 def write(device: int, slot: int, layer: int, direction: int, channels: int) -> None:
-    launch = _launch(device)
-    launch(launch_stream(device), slot=slot, layer=layer, direction=direction, channels=channels)
+    driver, arguments = driver_of(device), Arguments(slot, layer, direction, channels)
+    driver.launch_packed(_kernel(device), 1, driver.stream(), pack(arguments))

@@ -2,14 +2,14 @@
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
-from torch import Tensor
+from ..._program.emit import Slot
+from ..._program.ops import Kernel, Launch
 
 # The codes are `struct`'s.
-Data = Annotated[Tensor | None, "P"]  # One that has passed the gate, or that a step has made.
-Pointer = Annotated[int, "P"]
+Pointer = Annotated[Slot | int | None, "P"]
 Int32 = Annotated[int, "i"]
 UInt32 = Annotated[int, "I"]
 Int64 = Annotated[int, "q"]
@@ -20,16 +20,18 @@ class Member(NamedTuple):
     name: str
     path: str  # As C++ spells it, such as "layer.weight".
     code: str
-    is_tensor: bool
+    offset: int
 
 
 @functools.cache
 def members(record: Any) -> tuple[Member, ...]:
     """A second annotation names the inner struct that a field belongs to."""
-    found = []
+    found, codes = [], "@"
     for name, hint in get_type_hints(record, include_extras=True).items():
         code, *inner = hint.__metadata__
-        found.append(Member(name, ".".join([*inner, name]), code, hint.__origin__ == Tensor | None))
+        codes += code
+        offset = struct.calcsize(codes) - struct.calcsize(code)
+        found.append(Member(name, ".".join([*inner, name]), code, offset))
     return tuple(found)
 
 
@@ -38,24 +40,29 @@ def layout(record: Any) -> struct.Struct:
     return struct.Struct("@" + "".join(member.code for member in members(record)))
 
 
-@functools.cache
-def binder(record: Any, fixed: frozenset[str]) -> Callable[..., Callable[..., None]]:
-    """`bind(start, **fixed)` gives `launch(stream, **others)`, which calls `start(stream, struct)`.
+def pack(record: NamedTuple) -> bytes:
+    return layout(type(record)).pack(*record)
 
-    It is generated, as a NamedTuple's constructor is. Making a record at each launch, and calling a
-    function for each address, took an eighth of a layer's host time.
-    """
-    fields = members(record)
-    others = ", ".join(field.name for field in fields if field.name not in fixed)
-    values = ", ".join(
-        f"0 if {f.name} is None else {f.name}.data_ptr()" if f.is_tensor else f.name for f in fields
-    )
-    names = {"pack": layout(record).pack}
-    exec(
-        f"def bind(start, {', '.join(fixed)}):\n"
-        f"    def launch_{record.__name__}(stream, *, {others}):\n"
-        f"        start(stream, pack({values}))\n"
-        f"    return launch_{record.__name__}",
-        names,
-    )
-    return names["bind"]  # type: ignore[return-value]
+
+class Draft:
+    """A kernel's struct, but for the fields that depend on sizes. Its pointers may be slots."""
+
+    def __init__(self, record: Any, fields: Mapping[str, Any]) -> None:
+        self._open = {m.name: m for m in members(record) if m.name not in fields}
+        self._bytes = bytearray(layout(record).size)
+        pointers: list[int] = []
+        for member in members(record):
+            value = fields.get(member.name)
+            if isinstance(value, Slot):
+                pointers += member.offset // 8, value.number
+                value = value.offset
+            if value is not None:
+                struct.pack_into(member.code, self._bytes, member.offset, value)
+        self._pointers = bytes(pointers)
+        assert len(fields) + len(self._open) == len(members(record)), "it names an unknown field"
+
+    def launch(self, kernel: Kernel, grid: tuple[int, int], **rest: Any) -> Launch:
+        arguments = self._bytes.copy()
+        for name, (_, _, code, offset) in self._open.items():
+            struct.pack_into(code, arguments, offset, rest[name])
+        return Launch(kernel, grid, bytes(arguments), self._pointers)

@@ -1,4 +1,4 @@
-"""Compiles kernels with NVRTC, through a disk cache. Needs no GPU."""
+"""Compiles kernels with NVRTC, through a disk cache. Only loading them needs a GPU."""
 
 import contextlib
 import functools
@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from ._cupy import find_nvidia_header_directory, nvrtc
+from ..._settings import cache_folder
+from ._cupy import driver, find_nvidia_header_directory, nvrtc, runtime
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package in a wheel; beside it in a checkout or an editable install.
@@ -29,14 +30,14 @@ _DIGEST_BYTES = 32
 LOWEST_ARCH = 70  # The kernels use its memory model.
 
 
-class Program(NamedTuple):
+class Source(NamedTuple):
     """A source file with the values of its macros."""
 
     name: str  # Its path in kernels/, without ".cu".
     flags: tuple[str, ...]
 
     @classmethod
-    def of(cls, name: str, macros: Mapping[str, torch.dtype | str | float]) -> "Program":
+    def of(cls, name: str, macros: Mapping[str, torch.dtype | str | float]) -> "Source":
         flags = set()
         for macro, value in macros.items():
             if isinstance(value, torch.dtype):
@@ -47,27 +48,29 @@ class Program(NamedTuple):
         return cls(name, tuple(sorted(flags)))
 
 
-def cache_folder() -> Path:
-    if folder := os.environ.get("SYNCNORM_CACHE_DIR"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "syncnorm"
-
-
-def cubin(program: Program, arch: int) -> bytes:
-    """The program's machine code for a compute capability such as 90."""
+def cubin(source: Source, arch: int) -> bytes:
+    """The source's machine code for a compute capability such as 90."""
     arch = _nearest_arch(arch)
-    key = repr((_sources_digest(), nvrtc.getVersion(), arch, program))
+    key = repr((_sources_digest(), nvrtc.getVersion(), arch, source))
     digest = hashlib.sha256(key.encode()).hexdigest()[:32]
-    path = cache_folder() / f"{program.name.replace('/', '-')}-{digest}.cubin"
+    path = cache_folder() / f"{source.name.replace('/', '-')}-{digest}.cubin"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         # The driver takes no length, and may crash on a damaged file.
         if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
             return stored[:-_DIGEST_BYTES]
-    code = compile_source(f'#include "{program.name}.cu"', program.flags, arch)
+    code = compile_source(f'#include "{source.name}.cu"', source.flags, arch)
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
         _store(path, code + hashlib.sha256(code).digest())
     return code
+
+
+def load(source: Source, device: int) -> int:
+    """Loads a new copy of its machine code on `device`, the current one. It is never unloaded."""
+    major, minor = torch.cuda.get_device_capability(device)
+    code = cubin(source, 10 * major + minor)
+    runtime.setDevice(device)
+    return driver.moduleLoadData(code)
 
 
 def _nearest_arch(arch: int) -> int:
@@ -86,10 +89,10 @@ def _nearest_arch(arch: int) -> int:
     return max(usable)
 
 
-def compile_source(source: str, flags: tuple[str, ...], arch: int) -> bytes:
+def compile_source(text: str, flags: tuple[str, ...], arch: int) -> bytes:
     includes = f"-I{KERNELS}", f"-I{_cuda_headers()}"
     options = [f"-arch=sm_{arch}", "-std=c++17", "-default-device", *includes, *flags]
-    handle = nvrtc.createProgram(source, "syncnorm.cu", (), ())
+    handle = nvrtc.createProgram(text, "syncnorm.cu", (), ())
     try:
         nvrtc.compileProgram(handle, options)
         return nvrtc.getCUBIN(handle) + b"\0"  # CuPy takes the last byte for a terminator.

@@ -5,8 +5,8 @@ from typing import Annotated, NamedTuple
 import torch
 
 from ..._checks import accumulator
-from ..runtime.arguments import Data, Double, Int32, Int64, Pointer, UInt32
-from ..runtime.compiler import Program
+from ..runtime.arguments import Double, Int32, Int64, Pointer, UInt32
+from ..runtime.compiler import Source
 from ..runtime.gpu import Gpu
 from .tiling import Held, Row, Tiling, backward_tiling, forward_tiling
 
@@ -19,18 +19,18 @@ class Forward(NamedTuple):
     drop_limit: Annotated[UInt32, "problem"]
     scale: Annotated[Double, "problem"]
     share: Annotated[Double, "problem"]
-    seed: Annotated[Data, "problem"]
-    row_scale: Annotated[Data, "problem"]
+    seed: Annotated[Pointer, "problem"]
+    row_scale: Annotated[Pointer, "problem"]
     rows_per_scale: Annotated[Int64, "problem"]
     input: Pointer
     residual: Pointer
     weight: Pointer
     bias: Pointer
     input_bias: Pointer
-    output: Data
-    z: Data
-    mask: Data
-    stats: Data
+    output: Pointer
+    z: Pointer
+    mask: Pointer
+    stats: Pointer
     eps: Double
 
 
@@ -40,25 +40,25 @@ class Backward(NamedTuple):
     drop_limit: Annotated[UInt32, "problem"]
     scale: Annotated[Double, "problem"]
     share: Annotated[Double, "problem"]
-    seed: Annotated[Data, "problem"]
-    row_scale: Annotated[Data, "problem"]
+    seed: Annotated[Pointer, "problem"]
+    row_scale: Annotated[Pointer, "problem"]
     rows_per_scale: Annotated[Int64, "problem"]
     grad_output: Pointer
     grad_z: Pointer
     z: Pointer
     weight: Pointer
     stats: Pointer
-    grad_input: Data
-    grad_residual: Data
-    partials: Data
-    row_sums: Data
+    grad_input: Pointer
+    grad_residual: Pointer
+    partials: Pointer
+    row_sums: Pointer
 
 
 class ColumnSums(NamedTuple):
-    partials: Data
-    grad_weight: Data
-    grad_bias: Data
-    grad_input_bias: Data
+    partials: Pointer
+    grad_weight: Pointer
+    grad_bias: Pointer
+    grad_input_bias: Pointer
     blocks: Int32
     width: Int32
 
@@ -122,9 +122,9 @@ class Variant(NamedTuple):
         }
 
 
-def forward_program(
+def forward_source(
     variant: Variant, bias: OptionalType, input_bias: OptionalType, return_mask: bool
-) -> tuple[Program, Tiling]:
+) -> tuple[Source, Tiling]:
     tiling = forward_tiling(variant.row)
     macros = variant.macros(tiling)
     macros |= {
@@ -135,12 +135,12 @@ def forward_program(
         "HAS_INPUT_BIAS": input_bias is not None,
         "RETURN_MASK": bool(return_mask),
     }
-    return Program.of("layer_norm/forward", macros), tiling
+    return Source.of("layer_norm/forward", macros), tiling
 
 
-def backward_program(
+def backward_source(
     variant: Variant, has_grad_z: bool, parameters: tuple[OptionalType, ...], gpu: Gpu
-) -> tuple[Program, Tiling]:
+) -> tuple[Source, Tiling]:
     """`parameters` are the types of the weight, bias and input-bias gradients that are needed."""
     needed = [index for index, dtype in enumerate(parameters) if dtype is not None]
     row_bytes = variant.output.itemsize + variant.z.itemsize
@@ -153,13 +153,13 @@ def backward_program(
         "SHARED_SUMS": tiling.shared_sums,
         "CLUSTER": tiling.cluster,
     }
-    return Program.of("layer_norm/backward", macros), tiling
+    return Source.of("layer_norm/backward", macros), tiling
 
 
-def column_sums_program(input: torch.dtype, parameters: tuple[OptionalType, ...]) -> Program:
+def column_sums_source(input: torch.dtype, parameters: tuple[OptionalType, ...]) -> Source:
     weight, bias, input_bias = (dtype or torch.float32 for dtype in parameters)
     types = {"WEIGHT_T": weight, "BIAS_T": bias, "INPUT_BIAS_T": input_bias}
-    return Program.of(
+    return Source.of(
         "layer_norm/column_sums",
         types | {"ACCUMULATOR_T": accumulator(input), "THREADS": COLUMN_SUMS_THREADS},
     )

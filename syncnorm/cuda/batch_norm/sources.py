@@ -7,13 +7,13 @@ import torch
 from ..._batch_norm.call import Spec
 from ..._checks import accumulator
 from ..exchange.tickets import TicketField
-from ..runtime.arguments import Data, Double, Int64, Pointer, layout
-from ..runtime.compiler import Program
+from ..runtime.arguments import Double, Int64, Pointer, layout
+from ..runtime.compiler import Source
 from . import tiling
 
 PackedGeometry = Annotated[bytes, f"{layout(tiling.Geometry).size}s"]
 ScratchPointer = Annotated[Pointer, "scratch"]
-LayerData = Annotated[Data, "layer"]
+LayerPointer = Annotated[Pointer, "layer"]
 LayerDouble = Annotated[Double, "layer"]
 
 
@@ -23,11 +23,11 @@ class LocalStats(NamedTuple):
     layer: TicketField
     counters: ScratchPointer
     partials: ScratchPointer
-    input: Data
-    mask: Data
-    rough: Data
-    sums: Data
-    num_batches_tracked: Data
+    input: Pointer
+    mask: Pointer
+    rough: Pointer
+    sums: Pointer
+    num_batches_tracked: Pointer
     tally: Pointer
 
 
@@ -35,19 +35,19 @@ class Affine(NamedTuple):
     geometry: PackedGeometry
     slot: TicketField
     layer: TicketField
-    statistics: LayerData
-    weight: LayerData
-    bias: LayerData
+    statistics: LayerPointer
+    weight: LayerPointer
+    bias: LayerPointer
     eps: LayerDouble
     negative_slope: LayerDouble
-    input: Data
-    residual: Data
-    mask: Data
-    output: Data
-    open_bits: Data
-    running_mean: Data
-    running_var: Data
-    num_batches_tracked: Data
+    input: Pointer
+    residual: Pointer
+    mask: Pointer
+    output: Pointer
+    open_bits: Pointer
+    running_mean: Pointer
+    running_var: Pointer
+    num_batches_tracked: Pointer
     lost_channel: Pointer
     momentum: Double
     skip_nonfinite: Int64
@@ -59,36 +59,36 @@ class BackwardStats(NamedTuple):
     layer: TicketField
     counters: ScratchPointer
     partials: ScratchPointer
-    statistics: LayerData
-    weight: LayerData
-    bias: LayerData
+    statistics: LayerPointer
+    weight: LayerPointer
+    bias: LayerPointer
     eps: LayerDouble
     negative_slope: LayerDouble
-    grad_output: Data
-    saved: Data
-    residual: Data
-    open_bits: Data
-    mask: Data
-    sums: Data
-    grad_weight: Data
-    grad_bias: Data
-    grad_residual: Data
+    grad_output: Pointer
+    saved: Pointer
+    residual: Pointer
+    open_bits: Pointer
+    mask: Pointer
+    sums: Pointer
+    grad_weight: Pointer
+    grad_bias: Pointer
+    grad_residual: Pointer
 
 
 class BackwardData(NamedTuple):
     geometry: PackedGeometry
     slot: TicketField
     layer: TicketField
-    statistics: LayerData
-    weight: LayerData
-    bias: LayerData
+    statistics: LayerPointer
+    weight: LayerPointer
+    bias: LayerPointer
     eps: LayerDouble
     negative_slope: LayerDouble
-    grad_output: Data
-    saved: Data
-    mask: Data
-    sums: Data
-    grad_input: Data
+    grad_output: Pointer
+    saved: Pointer
+    mask: Pointer
+    sums: Pointer
+    grad_input: Pointer
 
 
 RECORDS = {
@@ -130,8 +130,8 @@ class Variant(NamedTuple):
         )
 
 
-def program(kernel: str, variant: Variant) -> Program:
-    """Names only the macros that the kernel reads, so that variants share programs."""
+def source(kernel: str, variant: Variant) -> Source:
+    """Names only the macros that the kernel reads, so that variants share sources."""
     macros: dict[str, torch.dtype | str | float] = {
         "INPUT_T": variant.input,
         "ACCUMULATOR_T": accumulator(variant.input),
@@ -142,7 +142,7 @@ def program(kernel: str, variant: Variant) -> Program:
         "MASKED": variant.masked,
     }
     if kernel == "local_stats":
-        return Program.of(f"batch_norm/{kernel}", macros)
+        return Source.of(f"batch_norm/{kernel}", macros)
 
     activation, residual = variant.activation, variant.residual
     if kernel == "affine":
@@ -161,4 +161,4 @@ def program(kernel: str, variant: Variant) -> Program:
         "INPUT_EPSILON": torch.finfo(variant.input).eps,
         "INPUT_TINY": torch.finfo(variant.input).tiny,
     }
-    return Program.of(f"batch_norm/{kernel}", macros)
+    return Source.of(f"batch_norm/{kernel}", macros)

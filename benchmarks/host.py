@@ -1,0 +1,131 @@
+"""Eager steps that wait for the host, over the same steps with torch's unsynchronised layers.
+
+It times the interpreter that SYNCNORM_NATIVE picks. Under torchrun it times a DDP step instead.
+"""
+
+import copy
+import itertools
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import harness
+import torch
+import torch.distributed as dist
+from model import build, check, images, stepper
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import syncnorm
+
+VARIANTS = "local", "syncnorm", "syncnorm fused"
+Rows = Iterator[tuple[str, dict[str, float]]]
+
+
+def resnets(variants: Sequence[str] = VARIANTS) -> dict[str, nn.Module]:
+    return {name: build("resnet50", name) for name in variants}
+
+
+def batches() -> Rows:
+    for batch in (2, 8, 64, 256):
+        steps = {name: stepper(model, images(batch, 224)) for name, model in resnets().items()}
+        yield f"ResNet-50, batch {batch}", harness.wall_times(steps, 30 if batch < 256 else 8)
+
+
+def compiled() -> Rows:
+    steps = {name: stepper(model, images(64, 224), True) for name, model in resnets().items()}
+    yield "ResNet-50, batch 64, compiled", harness.wall_times(steps, 30)
+
+
+def in_turn(model: nn.Module, inputs: Sequence[Any]) -> harness.Call:
+    steps = itertools.cycle([stepper(model, each) for each in inputs])
+    return lambda: next(steps)()
+
+
+class PointNetwork(nn.Module):
+    """As in a sparse U-Net, each level has a number of points of its own, and four layers."""
+
+    WIDTHS = 32, 64, 128, 256
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(
+            nn.Sequential(
+                *(m for _ in range(4) for m in (nn.Linear(c, c), nn.BatchNorm1d(c), nn.ReLU()))
+            )
+            for c in self.WIDTHS
+        )
+
+    def forward(self, points: Sequence[Tensor]) -> Tensor:
+        return torch.stack([level(x).mean() for level, x in zip(self.levels, points, strict=True)])
+
+
+def new_rows() -> Rows:
+    local, rounds = PointNetwork().cuda(), 300
+    ours = syncnorm.convert_sync_batchnorm(copy.deepcopy(local), dist.group.WORLD)
+    pools = [torch.randn(40_000 >> level, c, device="cuda") for level, c in enumerate(local.WIDTHS)]
+    counts = random.Random(0).sample(range(20_000, 40_000, 8), 2 * (rounds + 3))
+    inputs = [[pool[: count >> level] for level, pool in enumerate(pools)] for count in counts]
+    # Sizes of its own for each, or the second would find cuBLAS warmed by the first.
+    steps = {"local": in_turn(local, inputs[::2]), "syncnorm": in_turn(ours, inputs[1::2])}
+    yield "(N, C), a new N at each step", harness.wall_times(steps, rounds)
+
+
+def image_sizes() -> Rows:
+    sides = [(128 + 8 * (n % 20), 128 + 12 * (n // 20)) for n in range(200)]
+    inputs = [torch.randn(2, *side, 3, device="cuda").movedim(-1, 1) for side in sides]
+    steps = {name: in_turn(model, inputs) for name, model in resnets(VARIANTS[:2]).items()}
+    for step, _ in itertools.product(steps.values(), sides):
+        step()
+    yield "ResNet-50, 200 image sizes in turn", harness.wall_times(steps, 60)
+
+
+def under_ddp(rounds: int = 12) -> Rows:
+    """The time that the host takes to issue a step. Ranks that share a GPU show no more."""
+    models = {name: DistributedDataParallel(model) for name, model in resnets().items()}
+    steps = {name: stepper(model, images(8, 224)) for name, model in models.items()}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _, (name, step) in itertools.product(range(3 + rounds), steps.items()):
+        dist.barrier()
+        torch.cuda.synchronize()
+        begin = time.perf_counter()
+        step()
+        times[name].append(1e6 * (time.perf_counter() - begin))
+    medians = {name: statistics.median(each[3:]) for name, each in times.items()}
+    yield "ResNet-50, batch 8, DDP, the host", medians
+
+
+PARTS: dict[str, Callable[[], Rows]] = {
+    "batches": batches,
+    "new-rows": new_rows,
+    "image-sizes": image_sizes,
+    "compiled": compiled,
+}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
+    options = parser.parse_args()
+    os.environ["TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT"] = "0"  # Or cuDNN forgets the sizes.
+    harness.start(options, VARIANTS if "compiled" in options.parts else (), compile_one)
+    check(resnets(VARIANTS[:2]))
+    names = [name for name in options.parts if name != "compiled" or not options.no_compile]
+    results = {}
+    harness.row("", ["local, ms", "ours", "ours, fused"])
+    for part in [under_ddp] if dist.get_world_size() > 1 else [PARTS[name] for name in names]:
+        for label, times in part():
+            results[label], (local, *ours) = times, times.values()
+            harness.row(label, [local / 1000, *(f"{each / local:.3f}x" for each in ours)])
+    harness.finish(options, results)
+
+
+def compile_one(variant: str) -> None:
+    stepper(build("resnet50", variant), images(64, 224), True)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,274 @@
+// A program and its backward ones as one node of autograd's graph: see `Node` in
+// syncnorm/_program/runner.py.
+#include "interpreter.h"
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
+
+#include <map>
+
+namespace syncnorm {
+namespace {
+
+namespace autograd = torch::autograd;
+namespace compiled = torch::dynamo::autograd;
+using autograd::variable_list;
+
+py::tuple flags(unsigned bits, int count) {
+  py::tuple each(count);
+  for (int index = 0; index < count; ++index) each[index] = bool(bits >> index & 1);
+  return each;
+}
+
+// Its Python objects are touched only with the GIL. It is owned by the plan.
+struct Function {
+  Function(const py::object& forward, const py::tuple& node)
+      : owner(forward),
+        forward(forward.cast<const Program&>()),
+        name(field<std::string>(node, 0)),
+        inputs(field<int>(node, 1)),
+        differentiable(field<int>(node, 2)),
+        outputs(field<int>(node, 3)),
+        find_backward(field<py::object>(node, 4)),
+        fallback(field<py::object>(node, 5)) {}
+
+  const Program* backward(py::handle plan, unsigned needs, unsigned given) {
+    auto found = backwards.find({needs, given});
+    if (found == backwards.end()) {
+      py::object made = find_backward(plan, flags(needs, inputs), flags(given, differentiable));
+      const Program* program = made.is_none() ? nullptr : made.cast<const Program*>();
+      found = backwards.insert({{needs, given}, {std::move(made), program}}).first;
+    }
+    return found->second.second;
+  }
+
+  py::object owner;
+  const Program& forward;
+  std::string name;
+  int inputs, differentiable, outputs;
+  py::object find_backward, fallback;
+  std::map<std::pair<unsigned, unsigned>, std::pair<py::object, const Program*>> backwards;
+};
+
+struct Call {
+  std::shared_ptr<Function> function;
+  py::object plan, exchange;
+  Address layer = 0;
+};
+
+struct Backward final : autograd::Node {
+  Backward() = default;
+  Backward(const Backward&) = delete;
+  Backward& operator=(const Backward&) = delete;
+
+  ~Backward() override {
+    if (!Py_IsInitialized()) {
+      static_cast<void>(call.release());  // NOLINT(bugprone-unused-return-value)
+      return;
+    }
+    const py::gil_scoped_acquire gil;
+    call.reset();
+  }
+
+  std::string name() const override { return call->function->name; }
+
+  void release_variables() override {
+    const std::lock_guard lock(mutex_);
+    for (autograd::SavedVariable& each : saved) each.reset_data();
+    kept.reset();
+  }
+
+  unsigned needs() const {
+    unsigned bits = 0;
+    for (size_t index = 0; index < num_outputs(); ++index)
+      bits |= unsigned(next_edge(index).is_valid()) << index;
+    return bits;
+  }
+
+  // Fills the slots with backward's arguments, and returns their number.
+  size_t gather(const variable_list& incoming, Slots& slots) {
+    const std::lock_guard lock(mutex_);
+    size_t count = 0;
+    for (const Tensor& gradient : incoming) slots[count++] = gradient;
+    for (const autograd::SavedVariable& each : saved) slots[count++] = each.unpack(getptr());
+    slots[count++] = kept;
+    return count;
+  }
+
+  // The fallback, with all but the tensors bound. It needs the GIL.
+  py::object fallback() const {
+    const Function& function = *call->function;
+    return py::module_::import("functools")
+        .attr("partial")(function.fallback, call->plan, call->exchange, call->layer,
+                         flags(needs(), function.inputs));
+  }
+
+  variable_list gradients_from(const py::sequence& results) const {
+    variable_list gradients(num_outputs());
+    for (size_t index = 0; index < gradients.size(); ++index)
+      if (next_edge(index).is_valid() && !results[index].is_none())
+        gradients[index] = results[index].cast<Tensor>();
+    return gradients;
+  }
+
+  variable_list apply(variable_list&& incoming) override {
+    Slots slots;
+    const size_t count = gather(incoming, slots);
+    unsigned given = 0;
+    for (size_t index = 0; index < incoming.size(); ++index)
+      given |= unsigned(incoming[index].defined()) << index;
+
+    const c10::DeviceGuard device(call->function->forward.device());
+    const py::gil_scoped_acquire gil;
+    const Program* program =
+        at::GradMode::is_enabled() ? nullptr : call->function->backward(call->plan, needs(), given);
+    if (!program || !program->accepts(slots))
+      return gradients_from(fallback()(*py::cast(variable_list(&slots[0], &slots[count]))));
+
+    const Link link(call->exchange, call->layer);
+    const py::gil_scoped_release unlocked;
+    program->run(slots, link);
+    variable_list gradients(num_outputs());
+    for (size_t index = 0; index < gradients.size(); ++index)
+      gradients[index] = program->result(slots, index);
+    return gradients;
+  }
+
+  // Compiled autograd records a call of the fallback, which it does not look into. Its graph then
+  // keeps these objects alive, so their addresses cannot come to stand for others.
+  void compiled_args(compiled::CompiledNodeArgs& args) const override {
+    for (size_t index = 0; index < saved.size(); ++index)
+      args.collect(saved[index], bool(saved_outputs >> index & 1));
+    args.collect(kept);
+    args.collect(reinterpret_cast<Address>(call->plan.ptr()));
+    args.collect(reinterpret_cast<Address>(call->exchange.ptr()));
+    args.collect(call->layer);
+    args.collect(Address(needs()));
+  }
+
+  variable_list apply_with_saved(const variable_list& incoming,
+                                 compiled::SwapSavedVariables& swap) override {
+    swap.before(saved);
+    swap.before(kept);
+    Slots slots;
+    const size_t count = gather(incoming, slots);
+    const py::gil_scoped_acquire gil;
+    const py::object record =
+        py::module_::import("syncnorm._torch.autograd").attr("record_in_compiled_autograd");
+    const py::handle compiler(swap.get_py_compiler());
+    const variable_list arguments(&slots[0], &slots[count]);
+    variable_list gradients = gradients_from(record(compiler, fallback(), arguments, num_outputs()));
+    swap.after(saved);
+    swap.after(kept);
+    return gradients;
+  }
+
+  std::unique_ptr<Call> call;
+  std::vector<autograd::SavedVariable> saved;
+  unsigned saved_outputs = 0;  // A bit for each.
+  Tensor kept;
+};
+
+// torch holds a node by a shared pointer or an intrusive one, depending on its version.
+template <class Pointer = decltype(autograd::Edge::function), class Made = Backward>
+Pointer new_node() {
+  if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>)
+    return std::make_shared<Made>();
+  else
+    return c10::make_intrusive<Made>();
+}
+
+// False if one of them is neither None nor a tensor of torch's own class.
+bool unpack(const py::tuple& tensors, Slots& slots, bool allow_subclass) {
+  TORCH_CHECK(tensors.size() <= kTicket);
+  for (int slot = 0; slot < int(tensors.size()); ++slot) {
+    PyObject* each = item(tensors, slot).ptr();
+    if (THPVariable_CheckExact(each) || (allow_subclass && THPVariable_Check(each)))
+      slots[slot] = THPVariable_Unpack(each);
+    else if (each != Py_None)
+      return false;
+  }
+  return true;
+}
+
+py::tuple first_results(const Program& program, const Slots& slots, size_t count) {
+  py::tuple results(count);
+  for (size_t index = 0; index < count; ++index) results[index] = program.result(slots, index);
+  return results;
+}
+
+void run_unlocked(const Program& program, Slots& slots, py::handle exchange, Address layer) {
+  const c10::DeviceGuard device(program.device());
+  const Link link(exchange, layer);
+  const py::gil_scoped_release unlocked;
+  program.run(slots, link);
+}
+
+py::object run(const Program& program, const py::tuple& tensors, py::handle exchange,
+               Address layer) {
+  HANDLE_TH_ERRORS
+  Slots slots;
+  TORCH_CHECK(unpack(tensors, slots, true), "a program's arguments must be tensors");
+  run_unlocked(program, slots, exchange, layer);
+  return first_results(program, slots, program.results.size());
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+void tie_into_graph(std::unique_ptr<Call> call, const Slots& slots) {
+  const auto pointer = new_node();
+  Backward& node = static_cast<Backward&>(*pointer);
+  node.call = std::move(call);
+  const Function& function = *node.call->function;
+  const Program& forward = function.forward;
+  node.set_next_edges(autograd::collect_next_edges(at::TensorList(slots.data(), function.inputs)));
+  for (int index = 0; index < function.differentiable; ++index)
+    autograd::set_history(forward.result(slots, index), pointer);
+
+  const auto outputs = forward.results.begin(), end = outputs + function.differentiable;
+  const size_t last = forward.results.size() - 1;
+  node.kept = forward.result(slots, last);
+  node.saved.reserve(last - function.outputs);
+  for (size_t index = function.outputs; index < last; ++index) {
+    const Tensor tensor = forward.result(slots, index);
+    const bool is_output = tensor.defined() && std::find(outputs, end, outputs[index]) != end;
+    node.saved_outputs |= unsigned(is_output) << node.saved.size();
+    node.saved.emplace_back(tensor, is_output);
+  }
+}
+
+// Every guard comes before any effect.
+py::object call(const std::shared_ptr<Function>& function, const py::object& plan,
+                const py::tuple& tensors, const py::object& exchange, Address layer) {
+  HANDLE_TH_ERRORS
+  Slots slots;
+  if (!unpack(tensors, slots, false) || !function->forward.accepts(slots)) return py::none();
+  const auto needs_gradient = [](const Tensor& each) {
+    return each.defined() && each.requires_grad();
+  };
+  const auto others = slots.begin() + function->inputs;
+  if (std::any_of(others, slots.end(), needs_gradient)) return py::none();
+
+  run_unlocked(function->forward, slots, exchange, layer);
+  if (at::GradMode::is_enabled() && std::any_of(slots.begin(), others, needs_gradient))
+    tie_into_graph(std::make_unique<Call>(Call{function, plan, exchange, layer}), slots);
+  return first_results(function->forward, slots, function->outputs);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+}  // namespace
+}  // namespace syncnorm
+
+PYBIND11_MODULE(syncnorm_interpreter, module) {
+  using namespace syncnorm;
+  py::class_<Driver, std::shared_ptr<Driver>>(module, "Driver", py::module_local())
+      .def(py::init<py::object, py::handle, Address, Address, Address>());
+  py::class_<Program>(module, "Program", py::module_local())
+      .def(py::init<std::shared_ptr<Driver>, const py::tuple&, const py::tuple&>())
+      .def("run", &run);
+  py::class_<Function, std::shared_ptr<Function>>(module, "Function", py::module_local())
+      .def(py::init<const py::object&, const py::tuple&>())
+      .def("call", &call);
+}

@@ -1,0 +1,67 @@
+"""Runs a program in Python. It is the reference for the C++ interpreter, and needs no compiler."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from .ops import (
+    COUNTERS,
+    LAYER,
+    PARTIALS,
+    SLOTS,
+    TICKET,
+    Alloc,
+    AllReduce,
+    Driver,
+    Launch,
+    Program,
+    Scratch,
+)
+
+
+def run(
+    program: Program, driver: Driver, tensors: Sequence[Any], exchange: Any, layer: int
+) -> list[Any]:
+    """The tensors have passed the gate, and their device is the current one."""
+    rest = SLOTS - len(tensors)
+    slots: list[Any] = [*tensors, *[None] * rest]
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + [0] * rest
+    if exchange is not None:
+        addresses[TICKET], addresses[LAYER] = exchange.slot(), layer
+    stream = driver.stream()
+    try:
+        for op in program.ops:
+            if type(op) is Alloc:
+                slots[op.slot] = made = driver.empty(op.form)
+                addresses[op.slot] = made.data_ptr()
+            elif type(op) is Launch:
+                words, pairs = array("Q", op.arguments), iter(op.pointers)
+                for word in pairs:
+                    words[word] += addresses[next(pairs)]
+                driver.launch(op.kernel, op.grid, stream, words.buffer_info()[0])
+            elif type(op) is Scratch:
+                addresses[COUNTERS], slots[PARTIALS], _ = driver.scratch(stream, op.bytes)
+                addresses[PARTIALS] = _address(slots[PARTIALS])
+            elif type(op) is AllReduce:
+                if exchange is not None:
+                    exchange.all_reduce(slots[op.slot], op.direction, layer)
+            else:
+                function, arguments, result = op  # type: ignore[misc]
+                value: Any = function(exchange, *(slots[slot] for slot in arguments))
+                if result is not None:
+                    slots[result], addresses[result] = value, value.data_ptr()
+    except BaseException:
+        if exchange is not None:
+            exchange.abandon()
+        raise
+    for slot in program.written:
+        if slots[slot] is not None:
+            increment_version(slots[slot])
+    return [None if slot is None else slots[slot] for slot in program.results]
+
+
+def _address(memory: int | Tensor) -> int:
+    return memory if isinstance(memory, int) else memory.data_ptr()

@@ -1,0 +1,209 @@
+"""The C++ interpreter does what Python's does: on a GPU, or on a driver that records launches."""
+
+import contextlib
+import ctypes
+import gc
+import random as python_random
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from oracle import random
+from torch.utils.checkpoint import checkpoint
+
+pytest.importorskip("cupy", reason="the steps import CuPy: install syncnorm[nvrtc]")
+
+import call_sequences
+from recording_driver import NO_CONTEXT, RecordingExchange, interpreter, recording
+
+import syncnorm
+from syncnorm._batch_norm import functional, ops
+from syncnorm._native import loader
+
+BOTH = "python", "native"
+
+
+@contextlib.contextmanager
+def exchanging(driver, is_direct=True):
+    exchange = RecordingExchange(driver, is_direct)
+    with contextlib.ExitStack() as undo:
+        for module in (functional, ops, syncnorm._exchange.choice):
+            undo.enter_context(mock.patch.object(module, "exchange_of", lambda *_: exchange))
+        undo.enter_context(mock.patch.object(functional, "is_set_up", lambda *_: True))
+        yield exchange
+
+
+def is_native(output):
+    return not isinstance(output.grad_fn, torch.autograd.function.BackwardCFunction)
+
+
+def recorded(name, seed, group):
+    """The launches, and the first byte of each result, which is all that those kernels write."""
+    results = []
+
+    def keep(value):
+        if torch.is_tensor(value):
+            first = value.numel() and ctypes.string_at(value.data_ptr(), 1)
+            value = value.shape, value.dtype, value.stride(), first
+        results.append(value)
+
+    with recording(name) as driver, exchanging(driver, seed % 2):
+
+        def switch_stream(index):
+            driver.is_capturing = index == 2
+            return mock.patch.object(driver, "current_stream", 100 * index)
+
+        call_sequences.run(python_random.Random(seed), "cpu", group, keep, switch_stream)
+        return [summary for *_, summary in driver.launches], results
+
+
+def on_gpu(name, seed, group):
+    results, streams = [], [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
+
+    def keep(value):
+        if torch.is_tensor(value):
+            value = value.detach().resolve_neg().cpu().reshape(-1).contiguous()
+            value = value.view(torch.uint8).tolist() if value.numel() else []
+        results.append(value)
+
+    def switch_stream(index):
+        torch.cuda.synchronize()
+        return torch.cuda.stream(streams[index])
+
+    with interpreter(name):
+        call_sequences.run(python_random.Random(seed), "cuda", group, keep, switch_stream)
+    return results, results
+
+
+def test_random_sequences_of_calls_give_the_same_bits(device, one_rank_group):
+    work, run = [], recorded if device == "cpu" else on_gpu
+
+    @settings(max_examples=60 if device == "cpu" else 12, phases=[Phase.generate])
+    @given(st.integers(0, 2**32))
+    def compare(seed):
+        in_python, in_native = (run(name, seed, one_rank_group) for name in BOTH)
+        for wanted, found in zip(in_python, in_native, strict=True):
+            for index, pair in enumerate(zip(wanted, found, strict=True)):
+                assert pair[0] == pair[1], f"entry {index}"
+        work.append(len(in_python[0]))
+
+    compare()
+    assert sum(work) > 20 * len(work)
+
+
+@pytest.fixture
+def driver():
+    with recording("native") as driver:
+        yield driver
+
+
+def layers(device="cpu"):
+    tail = syncnorm.FusedDropoutResidualLayerNorm(8, p=0.1, device=device)
+    return syncnorm.SyncBatchNorm(8, device=device), tail
+
+
+def test_new_sizes_skip_the_checks_and_hundreds_stay_known(driver, monkeypatch):
+    norm, tail = layers()
+    tail(norm(random(2, 8)))
+    for module in (functional, syncnorm._layer_norm.functional):
+        monkeypatch.setattr(module, "check_arguments", pytest.fail)
+    for _ in range(2):
+        for rows in range(3, 900):
+            hidden = norm(torch.zeros(rows, 8))
+            assert is_native(hidden) and is_native(tail(hidden))
+        monkeypatch.setattr(functional, "prepare", pytest.fail)
+
+
+def test_new_size_that_is_bad_input_is_still_refused(driver):
+    norm, tail = layers()
+    norm(random(2, 8), residual=random(2, 8)), norm(random(2, 8)), tail(random(2, 8), random(2, 8))
+    driver.launches.clear()
+    for call in (
+        lambda: norm(random(1, 8)),
+        lambda: norm(random(3, 8), residual=random(2, 8)),
+        lambda: norm(random(3, 9)),
+        lambda: tail(random(3, 8), random(2, 8)),
+    ):
+        with pytest.raises(ValueError):
+            call()
+    assert not driver.launches
+
+
+def test_shrunk_storage_fails_the_guard(driver):
+    norm, x = layers()[0], random(4, 8)
+    norm(x)
+    x.untyped_storage().resize_(16)
+    with pytest.raises(ValueError, match="no memory behind it"):
+        norm(x)
+
+
+@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("device", ["cpu"])
+def test_failures_are_raised_and_leave_no_ticket_open(name, device, one_rank_group):
+    norm = syncnorm.SyncBatchNorm(8, process_group=one_rank_group)
+    with recording(name) as driver, exchanging(driver) as exchange:
+        driver.failures += [NO_CONTEXT]
+        output = norm(random(4, 8))
+        driver.failures += [0, 700]
+        with pytest.raises(RuntimeError, match="CUDA error 700"):
+            norm(random(4, 8))
+        exchange.status = 3
+        with pytest.raises(RuntimeError, match="NCCL error 3"):
+            output.sum().backward()
+        assert [entry.rpartition("_")[0] or entry for entry, *_ in driver.launches] == [
+            *("local_stats", "all", "affine"),
+            *("local_stats", "all", "abandoned"),
+            *("backward_stats", "all", "abandoned"),
+        ]
+
+
+def test_interpreter_may_arrive_between_the_passes_of_a_checkpoint(driver):
+    model, x = torch.nn.Sequential(*layers()), random(4, 8).requires_grad_()
+    with mock.patch.object(loader, "interpreter", lambda: None):
+        output = checkpoint(model, x, use_reentrant=False)
+    output.sum().backward()
+    assert not is_native(output) and is_native(model(x)) and x.grad.shape == x.shape
+
+
+def test_node_keeps_its_plan_and_frees_its_tensors(driver):
+    x = random(4, 8).requires_grad_() * 1
+    output, held = torch.nn.Sequential(*layers())(x), weakref.ref(x.untyped_storage())
+    for module in (functional, syncnorm._layer_norm.functional):
+        module.prepare.cache_clear(), module._plans._plans.clear(), module._plans._kinds.clear()
+    del x
+    gc.collect()
+    assert held() is not None
+    output.sum().backward()
+    assert held() is None and driver.launches[-1][0].startswith("backward_data")
+    with pytest.raises(RuntimeError, match="a second time"):
+        output.sum().backward()
+
+
+def test_change_to_a_saved_tensor_is_refused(driver):
+    for layer in layers():
+        x = random(4, 8).requires_grad_() * 1
+        output = layer.eval()(x)
+        x.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            output.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_autograd(device):
+    results, compiler = [], torch.compile(backend="eager")
+    for is_compiled in (False, True):
+        torch.manual_seed(0), torch.compiler.reset()
+        with recording("native") if device == "cpu" else interpreter("native"):
+            model = torch.nn.Sequential(*layers(device))
+            for rows in (4, 4, 5):
+                x = random(rows, 8, device=device).requires_grad_()
+                output = model(x)
+                enable = torch._dynamo.compiled_autograd._enable
+                with enable(compiler) if is_compiled else contextlib.nullcontext():
+                    output.backward(random(rows, 8, device=device, seed=1))
+                first = x.grad.flatten().view(torch.uint8)
+                results.append(first.tolist() if device == "cuda" else int(first[0]))
+    assert results[:3] == results[3:]

@@ -1,0 +1,204 @@
+"""A stand-in for the CUDA driver, on which both interpreters run programs with CPU tensors.
+
+Its kernels record what they are given, and write a hash of all that they could read.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+from ctypes import CFUNCTYPE, POINTER, c_int, c_int32, c_size_t, c_uint, c_uint64, c_void_p
+from unittest import mock
+
+import torch
+from gpus import H100
+
+from syncnorm import _backend, _batch_norm, _layer_norm
+from syncnorm._exchange.exchange import Exchange
+from syncnorm._native import loader
+from syncnorm._plan_cache import PlanCache
+from syncnorm._program.ops import Kernel
+from syncnorm.cuda.batch_norm import sources as batch_norm_sources
+from syncnorm.cuda.batch_norm import steps as batch_norm_steps
+from syncnorm.cuda.layer_norm import sources as layer_norm_sources
+from syncnorm.cuda.layer_norm import steps as layer_norm_steps
+from syncnorm.cuda.runtime import arguments
+
+COUNTERS, PARTIALS, TICKET, COMMUNICATOR, NO_CONTEXT = 10**6, 2 * 10**6, 3000, 5000, 201
+RECORDS = {f"batch_norm/{k}": v for k, v in batch_norm_sources.RECORDS.items()}
+RECORDS |= layer_norm_sources.RECORDS
+_NOT_MEMORY = "slot", "layer", "counters", "tally", "lost_channel"
+# The fields that each kernel writes.
+_WRITTEN = {
+    "local_stats": "sums",
+    "affine": "output open_bits",
+    "backward_stats": "sums grad_weight grad_bias grad_residual",
+    "backward_data": "grad_input",
+    "forward": "output z mask stats",
+    "backward": "grad_input grad_residual partials row_sums",
+    "column_sums": "grad_weight grad_bias grad_input_bias",
+}
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("sizes", c_uint * 7),
+        ("stream", c_uint64),
+        ("attributes", POINTER(c_int)),
+        ("count", c_uint),
+    )
+
+
+def _address(function):
+    return ctypes.cast(function, c_void_p).value
+
+
+class RecordingDriver:
+    """Of each tensor, its kernels read and write only the first byte."""
+
+    device, gpu = torch.device("cpu"), H100
+
+    def __init__(self):
+        self.launches, self.failures = [], []  # The statuses that the next launches end with.
+        self.current_stream, self.is_capturing, self._kernels = 0, False, []
+        self._callbacks = (
+            CFUNCTYPE(c_int, POINTER(_Config), c_uint64, POINTER(c_uint64), c_void_p)(self._in_c),
+            CFUNCTYPE(c_int, c_uint64, POINTER(c_int))(self._give("is_capturing")),
+            CFUNCTYPE(c_int, c_int32, POINTER(c_uint64))(self._give("current_stream")),
+        )
+
+    def _give(self, name):
+        return lambda _, result: result.__setitem__(0, getattr(self, name)) or 0
+
+    def functions(self):
+        return tuple(map(_address, self._callbacks))
+
+    def kernel(self, source, entry, threads, shared_bytes=0, early=False):
+        self._kernels.append((source, entry))
+        return Kernel(len(self._kernels), threads, shared_bytes, early)
+
+    def resident_clusters(self, kernel, blocks):
+        return 16
+
+    def stream(self):
+        return self.current_stream
+
+    def empty(self, form):
+        return torch.empty_strided(form.shape, form.strides, dtype=form.dtype)
+
+    def scratch(self, stream, size):
+        if stream and self.is_capturing:
+            return COUNTERS - 1, torch.empty(size, dtype=torch.uint8), 0
+        return COUNTERS + stream, PARTIALS + stream, 2**40
+
+    def recover(self, status):
+        if status != NO_CONTEXT:
+            raise RuntimeError(f"CUDA error {status}")
+
+    def launch(self, kernel, grid, stream, address):
+        while status := self._run(kernel, grid, stream, address):
+            self.recover(status)
+
+    def _in_c(self, config, function, pointers, _):
+        config = config[0]
+        columns, rows, _, threads, _, _, shared_bytes = config.sizes
+        is_early = bool(config.count) and config.attributes[:3] == [6, 0, 1]
+        kernel = Kernel(function, threads, shared_bytes, is_early)
+        return self._run(kernel, (columns, rows), config.stream, pointers[0])
+
+    def _run(self, kernel, grid, stream, address):
+        if self.failures and (status := self.failures.pop(0)):
+            return status
+        source, entry = self._kernels[kernel.function - 1]
+        record = RECORDS[source.name]
+        layout = arguments.layout(record)
+        fields = record(*layout.unpack(ctypes.string_at(address, layout.size)))._asdict()
+        written = _WRITTEN[source.name.partition("/")[2]].split()
+        written += ["statistics"] * (entry.startswith("affine") and "-DTRAINING=0" in source.flags)
+        seen = dict(fields, layer=bool(fields.get("layer")))
+        for name, _, code, _ in arguments.members(record):
+            if code == "P" and fields[name] and name not in _NOT_MEMORY:
+                is_read = name not in written and (name != "partials" or "column_sums" in entry)
+                seen[name] = ctypes.string_at(fields[name], 1) if is_read else "given"
+        summary = source, entry, kernel[1:], grid, stream, seen
+        digest = hashlib.sha256(repr(summary).encode()).digest()
+        for name, byte in zip(written, digest, strict=False):
+            if fields[name]:
+                ctypes.memset(fields[name], byte & 1 if name == "mask" else byte, 1)
+        self.launches.append((entry, fields, summary))
+        return 0
+
+
+class RecordingExchange(Exchange):
+    """With `is_direct`, the C++ interpreter calls its stand-in for NCCL."""
+
+    def __init__(self, driver, is_direct):
+        self._log, self._is_direct, self.status = driver.launches, is_direct, 0
+        signature = CFUNCTYPE(c_int, *[c_uint64] * 2, c_size_t, c_int, c_int, *[c_uint64] * 2)
+        self._callback, self._driver = signature(self._in_c), driver
+
+    def _note(self, *event):
+        self._log.append((event[0], {}, event))
+
+    def slot(self):
+        return TICKET
+
+    def open(self):
+        return TICKET, _address(self._callback), COMMUNICATOR * self._is_direct
+
+    def _in_c(self, source, target, count, dtype, op, communicator, stream):
+        is_right = (source, dtype, op, communicator) == (target, 8, 0, COMMUNICATOR)
+        self._note("all_reduce", ctypes.string_at(source, 1), count * is_right, stream)
+        return self.status
+
+    def all_reduce(self, sums, direction, layer):
+        at, stream = sums.data_ptr(), self._driver.current_stream
+        if status := self._in_c(at, at, sums.numel(), 8, 0, COMMUNICATOR, stream):
+            self.finish(status)
+        return sums
+
+    def finish(self, status):
+        raise RuntimeError(f"NCCL error {status}")
+
+    def write_ticket(self, direction, layer=0, channels=0):
+        self._note("ticket", direction)
+
+    def abandon(self):
+        self._note("abandoned")
+
+
+@functools.cache
+def _built():
+    built = loader.Loader()
+    assert built.load(may_build=True), built.obstacle
+    return built.module
+
+
+@contextlib.contextmanager
+def interpreter(name):
+    """Inside, "python" or "native" runs all programs, and no plan is known at first."""
+    with contextlib.ExitStack() as undo:
+        module = _built() if name == "native" else None
+        undo.enter_context(mock.patch.object(loader, "interpreter", lambda: module))
+        for norm in (_batch_norm, _layer_norm):
+            norm.plan.prepare.cache_clear()
+            undo.callback(norm.plan.prepare.cache_clear)
+            cache = norm.functional._plans
+            empty = PlanCache(cache._dimension, cache._resize)
+            undo.enter_context(mock.patch.object(norm.functional, "_plans", empty))
+        for cache in ("_plans", "_backward_plans"):
+            undo.enter_context(mock.patch.object(_batch_norm.ops, cache, PlanCache()))
+        yield
+
+
+@contextlib.contextmanager
+def recording(name):
+    """The same, with CPU tensors in the place of a GPU's. Gives the driver."""
+    driver = RecordingDriver()
+    with interpreter(name), contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.object(_backend, "_REFERENCE_DEVICES", ()))
+        for steps in (batch_norm_steps, layer_norm_steps):
+            undo.enter_context(mock.patch.object(steps, "driver_of", lambda _: driver))
+        alarm = mock.Mock(address=7000)
+        undo.enter_context(mock.patch.object(batch_norm_steps, "alarm", lambda: alarm))
+        yield driver
