@@ -9,10 +9,8 @@ from torch.compiler import allow_in_graph, is_dynamo_compiling
 from .._backend import on_device_of, warn_of_formulas
 from .._checks import check_distribution
 from .._exchange import debug, groups
-from .._exchange.choice import TracedExchange, exchange_of, is_set_up
-from .._exchange.exchange import Exchange
+from .._exchange.choice import TracedExchange, exchange_of, known_exchange
 from .._exchange.groups import Group
-from .._exchange.names import address
 from .._plan_cache import PlanCache
 from .._torch.distributed import group_named
 from .._torch.dynamo import is_our_capture
@@ -88,9 +86,12 @@ def _known_call(
 ) -> Tensor | None:
     """None unless the call is like one that has passed the checks."""
     for plan in _plans.alike(inputs, options):
-        if group is not None and not is_set_up(group, plan.device):  # That may need all ranks.
-            return None
-        exchange, layer = _link(plan, inputs, group, name)
+        exchange, layer = None, 0
+        if group is not None:
+            # To set one up may take all ranks, so that waits for the checks.
+            exchange, layer = known_exchange(group, plan.device, name), _address(inputs)
+            if exchange is None:
+                return None
         if plan.function is not None:
             if outputs := plan.function(plan, inputs, exchange, layer):
                 return outputs[0]
@@ -99,14 +100,13 @@ def _known_call(
     return None
 
 
-def _link(
-    plan: EagerPlan, inputs: Any, group: "Group | None", name: str | None
-) -> tuple[Exchange | None, int]:
-    """The exchange, and the address by which it finds the layer's name."""
-    if group is None:
-        return None, 0
+def _address(inputs: Any) -> int:
+    """By which an exchange finds the layer's name."""
     _, weight, _, _, _, mean, _, _ = inputs
-    return exchange_of(group, plan.device, name), address(weight if mean is None else mean)
+    try:
+        return 0 if mean is weight is None else (weight if mean is None else mean).data_ptr()
+    except RuntimeError:  # It has no memory, which the gate will say.
+        return 0
 
 
 def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str | None) -> Tensor:
@@ -142,7 +142,8 @@ def _plan_and_run(spec: Spec, inputs: Inputs, group: "Group | None", name: str |
     admitted = Inputs(*plan.gate.admit(inputs))
     if is_checked_for_good(inputs.input, spec.options):
         _plans.add(admitted, spec.options, plan)
-    output = apply(plan, admitted, *_link(plan, admitted, group, name))
+    exchange = None if group is None else exchange_of(group, plan.device, name)
+    output = apply(plan, admitted, exchange, _address(admitted))
     if spec.options.training:
         write_back(inputs, admitted)
     return output

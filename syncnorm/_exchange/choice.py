@@ -51,23 +51,27 @@ def set_up(group: Group, device: int, name: str) -> Exchange:
 _chosen: dict[tuple[Any, int], Exchange] = {}
 
 
-def is_set_up(group: Group, device: int) -> bool:
-    return (weakref.ref(group), device) in _chosen
+def known_exchange(group: Group, device: int, layer_name: str | None) -> Exchange | None:
+    """None if it has yet to be set up."""
+    exchange = _chosen.get((weakref.ref(group), device))
+    if exchange is None or debug.watcher is None:
+        return exchange
+    return CheckedExchange(exchange, layer_name)
 
 
 def exchange_of(group: Group, device: int, layer_name: str | None = None) -> Exchange:
+    if known := known_exchange(group, device, layer_name):
+        return known
     key = weakref.ref(group), device
-    exchange = _chosen.get(key)
-    if exchange is None:
-        exchange = _chosen[key] = set_up(group, device, wanted())
-        weakref.finalize(group, _chosen.pop, key, None).atexit = False
-        if wanted() == "peer" != exchange.name and device != CPU:
-            warnings.warn(
-                f"SYNCNORM_EXCHANGE=peer cannot be used, so all ranks use the {exchange.name!r} "
-                f"exchange: {exchange.obstacle}",
-                stacklevel=1,
-            )
-    return exchange if debug.watcher is None else CheckedExchange(exchange, layer_name)
+    exchange = _chosen[key] = set_up(group, device, wanted())
+    weakref.finalize(group, _chosen.pop, key, None).atexit = False
+    if wanted() == "peer" != exchange.name and device != CPU:
+        warnings.warn(
+            f"SYNCNORM_EXCHANGE=peer cannot be used, so all ranks use the {exchange.name!r} "
+            f"exchange: {exchange.obstacle}",
+            stacklevel=1,
+        )
+    return known_exchange(group, device, layer_name) or exchange
 
 
 class TracedExchange(Exchange):

@@ -17,10 +17,7 @@ _WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module"
 
 
 def address(tensor: Tensor | None) -> int:
-    try:
-        return 0 if tensor is None else tensor.data_ptr()
-    except RuntimeError:  # It has no memory, which the gate will say.
-        return 0
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _has_tensor_at(layer: nn.Module, address: int) -> bool:

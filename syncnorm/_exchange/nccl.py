@@ -46,6 +46,7 @@ def _library() -> Any:
 
 class NcclExchange(Exchange):
     name = "nccl"
+    _is_under_way = False  # Until then each call goes to `all_reduce`, which may need torch.
 
     def __init__(self, group: Group, device: int, watch: Watch) -> None:
         super().__init__(group, device, watch)
@@ -61,7 +62,7 @@ class NcclExchange(Exchange):
         self._all_reduce = _library().ncclAllReduce
 
     def open(self) -> tuple[int, int, int]:
-        return self.slot(), self._address, self._communicator()
+        return self.slot(), self._address, self._communicator() if self._is_under_way else 0
 
     @functools.cached_property
     def _address(self) -> int:
@@ -71,6 +72,7 @@ class NcclExchange(Exchange):
         communicator = self._communicator()
         if not communicator:  # torch's first call on this device makes it.
             return super().all_reduce(sums, direction, layer)
+        self._is_under_way = True
         at, stream = sums.data_ptr(), cuda.current_stream(self.device)
         if result := self._all_reduce(at, at, sums.numel(), _FLOAT64, _SUM, communicator, stream):
             self.finish(result)

@@ -67,28 +67,33 @@ class Reads:
     def add_contents(self, container: Any, copy: Any) -> None:
         self._contents.append((container, copy))
 
-    def tensors_if_unchanged(self, layer: nn.Module) -> dict[str, Tensor] | None:
-        """The layer's tensors that were read, by name, or None if anything has changed."""
+    def hold(self, layer: nn.Module) -> bool:
+        """Whether all but the layer's tensors is as it was."""
         state = layer.__dict__
         if type(layer) is not self._class or not state.keys().isdisjoint(self._methods):
-            return None
+            return False
         values = [*map(getattr, self._owners, self._names, repeat(MISSING))]
         if not all(map(is_, values, self._values)) and not is_same(values, self._values):
-            return None
+            return False
         for namespace, name, then in self._entries:
             if namespace.get(name, MISSING) is not then:
-                return None
+                return False
         for container, copy in self._contents:
             if not is_same(container, copy):
-                return None
-        parameters, _ = tables(layer)
+                return False
         for name, then in self._own.items():
-            now = parameters[name] if name in parameters else getattr(layer, name, MISSING)
+            now = getattr(layer, name, MISSING)
             if now is not then and (isinstance(now, (list, dict)) or not is_same(now, then)):
-                return None
-        tensors: dict[str, Any] = {}
+                return False
+        return True
+
+    def tensors_if_unchanged(self, layer: nn.Module) -> dict[str, Tensor] | None:
+        """The layer's tensors that were read, by name, or None if anything has changed."""
+        if not self.hold(layer):
+            return None
+        (parameters, _), tensors = tables(layer), {}
         for name, form in self._tensors.items():
             tensors[name] = parameters[name] if name in parameters else getattr(layer, name, None)
             if _form(tensors[name]) != form:
                 return None
-        return tensors
+        return tensors  # type: ignore[return-value]

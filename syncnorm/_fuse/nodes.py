@@ -99,10 +99,9 @@ def memory_of(value: Any) -> Any:
 
 
 def overwritten_by(node: fx.Node) -> Any:
-    """The memory that an op which works in place changes, or None."""
-    if is_norm(node):
-        return memory_of(inputs_of(node).input) if may_write(node) else None
-    if not may_write(node) or name_of(node) == "getitem":
+    """The memory that an op of torch's changes in place, or None. A norm with `inplace=True` may
+    follow a fused ReLU, and stored models rely on that."""
+    if is_norm(node) or not may_write(node) or name_of(node) == "getitem":
         return None
     is_store = name_of(node) == "setitem"
     return memory_of(node.args[0] if is_store else node)

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._backend import warn_of_formulas
+from .._backend import on_device_of, runs_programs, warn_of_formulas
 from .._checks import FLOAT_TYPES
 from .._formula.reads import Reads
 from .._torch.autograd import has_saved_tensor_hooks
-from .._torch.modules import stand_in
+from .._torch.modules import stand_in, tables
 from .._torch.tensors import PLAIN_TYPES, is_fake
 from .._torch.tracing import has_function_modes, is_transformed, needs_torch_ops
-from .call import Options
+from .autograd import native_function
+from .call import Inputs, Options, Spec
 from .functional import layer_norm
+from .plan import EagerPlan, prepare
 from .recognition import Kind, Norm, order_of, recognise
 
 MEMO = "_syncnorm_memo"
@@ -31,6 +33,16 @@ class _Like(NamedTuple):
     order: tuple[int, ...] | None  # Of the output's dimensions in memory, unless the kernels' own.
 
 
+class _Shortcut(NamedTuple):
+    """For a call just like the last two, straight to the C++ interpreter, whose guards look at the
+    tensors and the tracers. It halves a converted layer's Python."""
+
+    reads: Reads
+    norm: Norm
+    modes: tuple[Any, ...]
+    plan: EagerPlan
+
+
 class _Memo:
     """What has been found out about a layer, by the kind of input and the state of autocast."""
 
@@ -38,6 +50,8 @@ class _Memo:
         self.accepted: dict[Any, list[tuple[Reads, _Like]]] = {}
         self.refused: dict[Any, list[tuple[Reads, str]]] = {}
         self.has_met_mode_in_checkpoint = False
+        self.last_shape: torch.Size | None = None
+        self.shortcut: _Shortcut | None = None
 
 
 class Converted(nn.Module):
@@ -49,6 +63,8 @@ class Converted(nn.Module):
         # A compiler or a tracer does better with the layer's own ops.
         if not is_dynamo_compiling():
             input = args[0] if len(args) == 1 and not kwargs else _named_input(self, args, kwargs)
+            if (results := _take_shortcut(self, input)) is not None:
+                return results[0]
             if _is_for_kernels(input):
                 return _run(self, input)
         return self._origin.forward(self, *args, **kwargs)
@@ -89,6 +105,39 @@ def _named_input(layer: Converted, args: tuple[Any, ...], kwargs: dict[str, Any]
     return kwargs[code.co_varnames[1]] if (*kwargs,) == code.co_varnames[1:2] else None
 
 
+def _modes() -> tuple[Any, ...]:
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return autocast, torch.is_grad_enabled(), has_function_modes()
+
+
+def _take_shortcut(layer: Converted, input: Any) -> Any:
+    memo = layer.__dict__.get(MEMO)
+    if memo is None or (shortcut := memo.shortcut) is None:
+        return None
+    reads, norm, modes, plan = shortcut
+    if modes != _modes() or not reads.hold(layer):
+        return None
+    get: Any = tables(layer)[0].get
+    return plan.function(plan, (input, None, get(norm.weight), get(norm.bias), None, None), None, 0)
+
+
+def _shortcut(
+    layer: Converted, reads: Reads, like: _Like, input: Tensor, by_name: Any
+) -> _Shortcut | None:
+    """Only where the kernels take the tensors as they are."""
+    norm, for_backward = like.norm, torch.is_grad_enabled()
+    is_direct = like.common_dtype is like.order is None and not norm.is_channels_first
+    uses_all = by_name.keys() <= {norm.weight, norm.bias} & tables(layer)[0].keys()
+    if not (is_direct and uses_all and len(norm.shape) == 1 and input.is_contiguous()):
+        return None
+    inputs = Inputs(input, None, by_name.get(norm.weight), by_name.get(norm.bias))
+    if any(each.dim() != 1 for each in by_name.values()) or not runs_programs(input.device):
+        return None
+    with on_device_of(input):
+        plan = prepare(Spec.of(inputs, like.options, for_backward))
+        return _Shortcut(reads, norm, _modes(), plan) if native_function(plan) else None
+
+
 def _is_for_kernels(input: Any) -> bool:
     if type(input) not in PLAIN_TYPES or input.is_nested or is_transformed():
         if isinstance(input, Tensor) and not needs_torch_ops(input) and not is_fake(input):
@@ -101,6 +150,7 @@ def _is_for_kernels(input: Any) -> bool:
 
 def _run(layer: Converted, input: Tensor) -> Any:
     memo = layer.__dict__.get(MEMO) or layer.__dict__.setdefault(MEMO, _Memo())
+    memo.shortcut = None
     if _is_under_mode(memo):
         return _run_own(layer, input, "a TorchFunctionMode must see its ops")
     device = "cuda" if input.is_cuda else "cpu"
@@ -110,6 +160,9 @@ def _run(layer: Converted, input: Tensor) -> Any:
     for reads, like in memo.accepted.get(key, ()):
         tensors = reads.tensors_if_unchanged(layer)
         if tensors is not None and _fits(like.norm, input):
+            if input.shape == memo.last_shape and not memo.has_met_mode_in_checkpoint:
+                memo.shortcut = _shortcut(layer, reads, like, input, tensors)
+            memo.last_shape = input.shape
             return _run_kernels(like, input, tensors)
     for reads, reason in memo.refused.get(key, ()):
         if reads.tensors_if_unchanged(layer) is not None:

@@ -19,7 +19,7 @@ using autograd::variable_list;
 
 py::tuple flags(unsigned bits, int count) {
   py::tuple each(count);
-  for (int index = 0; index < count; ++index) each[index] = bool(bits >> index & 1);
+  for (int index = 0; index < count; ++index) each[index] = bool(bits >> unsigned(index) & 1U);
   return each;
 }
 
@@ -64,6 +64,7 @@ struct Backward final : autograd::Node {
   Backward(const Backward&) = delete;
   Backward& operator=(const Backward&) = delete;
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): taking the GIL throws only before pybind is set up.
   ~Backward() override {
     if (!Py_IsInitialized()) {
       static_cast<void>(call.release());  // NOLINT(bugprone-unused-return-value)
@@ -141,7 +142,7 @@ struct Backward final : autograd::Node {
   // keeps these objects alive, so their addresses cannot come to stand for others.
   void compiled_args(compiled::CompiledNodeArgs& args) const override {
     for (size_t index = 0; index < saved.size(); ++index)
-      args.collect(saved[index], bool(saved_outputs >> index & 1));
+      args.collect(saved[index], bool(saved_outputs >> index & 1U));
     args.collect(kept);
     args.collect(reinterpret_cast<Address>(call->plan.ptr()));
     args.collect(reinterpret_cast<Address>(call->exchange.ptr()));
@@ -160,7 +161,8 @@ struct Backward final : autograd::Node {
         py::module_::import("syncnorm._torch.autograd").attr("record_in_compiled_autograd");
     const py::handle compiler(swap.get_py_compiler());
     const variable_list arguments(&slots[0], &slots[count]);
-    variable_list gradients = gradients_from(record(compiler, fallback(), arguments, num_outputs()));
+    variable_list gradients =
+        gradients_from(record(compiler, fallback(), arguments, num_outputs()));
     swap.after(saved);
     swap.after(kept);
     return gradients;
@@ -233,7 +235,8 @@ void tie_into_graph(std::unique_ptr<Call> call, const Slots& slots) {
   node.saved.reserve(last - function.outputs);
   for (size_t index = function.outputs; index < last; ++index) {
     const Tensor tensor = forward.result(slots, index);
-    const bool is_output = tensor.defined() && std::find(outputs, end, outputs[index]) != end;
+    const bool is_output =
+        tensor.defined() && std::find(outputs, end, forward.results[index]) != end;
     node.saved_outputs |= unsigned(is_output) << node.saved.size();
     node.saved.emplace_back(tensor, is_output);
   }

@@ -145,8 +145,12 @@ class Driver {
   }
 
   void launch(const Launch& op, Address stream, void* arguments) const {
-    const Config config{{op.grid[0], op.grid[1], 1}, {op.threads, 1, 1}, op.shared_bytes,
-                        stream,                      &kEarly,           op.is_early};
+    const Config config{{op.grid[0], op.grid[1], 1},
+                        {op.threads, 1, 1},
+                        op.shared_bytes,
+                        stream,
+                        &kEarly,
+                        op.is_early};
     const int status = launch_(&config, op.function, &arguments, nullptr);
     if (!status) return;
     {
@@ -234,7 +238,8 @@ class Program {
 
   c10::Device device() const { return driver_->device; }
 
-  // Without the GIL, as a launch waits while its stream is full, and the watchdog must get its turn.
+  // Without the GIL, as a launch waits while its stream is full, and the watchdog must get its
+  // turn.
   void run(Slots& slots, const Link& link) const {
     State state{slots, {}, link, driver_->stream()};
     std::transform(slots.begin(), slots.end(), state.addresses.begin(), address_of);

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 
@@ -74,7 +74,7 @@ def is_plain_call() -> bool:
 
 def is_plain_pass() -> bool:
     """Whether this is a plain call, and neither pass of a reentrant checkpoint."""
-    return graph_task() == -1 and is_plain_call() and not in_custom_forward()
+    return graph_task() == -1 and is_plain_call() and (is_grad_enabled() or not in_custom_forward())
 
 
 def needs_torch_ops(input: object) -> bool:

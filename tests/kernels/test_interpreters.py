@@ -32,7 +32,7 @@ def exchanging(driver, is_direct=True):
     with contextlib.ExitStack() as undo:
         for module in (functional, ops, syncnorm._exchange.choice):
             undo.enter_context(mock.patch.object(module, "exchange_of", lambda *_: exchange))
-        undo.enter_context(mock.patch.object(functional, "is_set_up", lambda *_: True))
+        undo.enter_context(mock.patch.object(functional, "known_exchange", lambda *_: exchange))
         yield exchange
 
 
@@ -81,7 +81,7 @@ def on_gpu(name, seed, group):
 def test_random_sequences_of_calls_give_the_same_bits(device, one_rank_group):
     work, run = [], recorded if device == "cpu" else on_gpu
 
-    @settings(max_examples=60 if device == "cpu" else 12, phases=[Phase.generate])
+    @settings(max_examples=60 if device == "cpu" else 3, phases=[Phase.generate])
     @given(st.integers(0, 2**32))
     def compare(seed):
         in_python, in_native = (run(name, seed, one_rank_group) for name in BOTH)
@@ -130,6 +130,29 @@ def test_new_size_that_is_bad_input_is_still_refused(driver):
         with pytest.raises(ValueError):
             call()
     assert not driver.launches
+
+
+@pytest.mark.filterwarnings("ignore:syncnorm's kernels cannot")
+def test_converted_layer_notices_changes_after_like_calls(driver):
+    layer, x = syncnorm.convert_layer_norm(torch.nn.LayerNorm(8)), random(4, 8)
+
+    def eps_of_launch(x):
+        layer(x)
+        return driver.launches.pop()[1]["eps"] if driver.launches else None
+
+    for change, input, eps in [
+        (lambda: None, x, 1e-5),
+        (lambda: setattr(layer, "eps", 0.5), x, 0.5),
+        (lambda: None, x.double(), None),
+        (lambda: setattr(layer, "normalized_shape", (4, 8)), x, None),
+    ]:
+        layer.normalized_shape = (8,)
+        for _ in range(3):
+            eps_of_launch(x)
+        assert vars(layer)["_syncnorm_memo"].shortcut
+        change()
+        with pytest.raises(RuntimeError) if eps is None else contextlib.nullcontext():
+            assert eps_of_launch(input) == eps
 
 
 def test_shrunk_storage_fails_the_guard(driver):

@@ -1,6 +1,7 @@
 """The kernels compile, fit their Python structs, and are cached safely. Needs NVRTC but no GPU."""
 
 import itertools
+import re
 import runpy
 import struct
 import sys
@@ -80,6 +81,33 @@ def test_layer_norm_compiles(dtype, width):
     ]:
         code = build(source, assert_fields("Arguments", layer_norm_sources.RECORDS[source.name]))
         assert f"syncnorm_{source.name.replace('/', '_')}".encode() in code
+
+
+def spilled_bytes(source, monkeypatch):
+    """For each kernel of the source."""
+    logs, destroy = [], _cupy.nvrtc.destroyProgram
+    nvrtc = SimpleNamespace(**vars(_cupy.nvrtc))
+    nvrtc.destroyProgram = lambda handle: (
+        logs.append(nvrtc.getProgramLog(handle)),
+        destroy(handle),
+    )
+    monkeypatch.setattr(compiler, "nvrtc", nvrtc)
+    build(source._replace(flags=(*source.flags, "--ptxas-options=-v")))
+    return [*map(int, re.findall(r"(\d+) bytes spill stores", logs[0]))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_usual_kernels_spill_next_to_no_registers(dtype, monkeypatch):
+    wide = torch.float32
+    variant = batch_norm_sources.Variant(dtype, *[wide] * 4, True, "relu", True, False)
+    rows = layer_norm_sources.Variant(768, True, dtype, dtype, dtype, wide, True, False, dtype)
+    for source, most in [
+        *((batch_norm_sources.source(name, variant), 16) for name in batch_norm_sources.RECORDS),
+        (layer_norm_sources.forward_source(rows, wide, None, False)[0], 0),
+        (layer_norm_sources.backward_source(rows, False, (wide, wide, None), H100)[0], 96),
+    ]:
+        assert max(spilled_bytes(source, monkeypatch)) <= most, source
 
 
 @pytest.mark.parametrize("module", [peer, tickets], ids=["peer", "tickets"])

@@ -1,5 +1,6 @@
 """What only a GPU can show: streams, threads, graphs, huge tensors, and which kernels run."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -207,16 +208,21 @@ def test_replays_update_statistics_and_draw_new_masks(how):
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-def needs_memory(gigabytes):
+@pytest.fixture
+def much_memory():
+    """It is given back afterwards, as other processes' tests share the GPU."""
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
-        pytest.skip(f"needs {gigabytes} GB of GPU memory")
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GB of GPU memory")
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("shape", [(8, 5, 10_007), (5000, 72), (64, 64, 49)], ids=str)
-def test_batch_norm_beyond_2_to_the_31_elements(shape):
+@pytest.mark.xdist_group("much memory")
+def test_batch_norm_beyond_2_to_the_31_elements(much_memory, shape):
     """Copies of one batch have its statistics, so the oracle needs only that one."""
-    needs_memory(30)
     part, residual = random(2, *shape, device="cuda", dtype=torch.bfloat16)
     layer, copies = make_layer(shape[1], "cuda"), 2**31 // part.numel() + 2
     exact, grads = expect(layer, [part], residuals=[residual], activation="relu")
@@ -229,8 +235,8 @@ def test_batch_norm_beyond_2_to_the_31_elements(shape):
     assert_close(layer.weight.grad, exact.grad_weight[0] * copies, dtype=torch.bfloat16)
 
 
-def test_layer_norm_beyond_2_to_the_31_elements():
-    needs_memory(30)
+@pytest.mark.xdist_group("much memory")
+def test_layer_norm_beyond_2_to_the_31_elements(much_memory):
     part, grad = random(2, 64, 1024, device="cuda", dtype=torch.bfloat16)
     weight, copies = random(1024, device="cuda").requires_grad_(), 2**31 // part.numel() + 2
     x = part.repeat(copies, 1).requires_grad_()

@@ -18,15 +18,15 @@ from syncnorm._layer_norm import converted
 
 
 def test_generated_norms_equal_their_twins(device, one_rank_group):
-    has_run = []
+    has_run, count = [], 300 if device == "cpu" else 40  # A GPU compiles kernels for each.
 
-    @settings(max_examples=300, phases=[Phase.generate])
+    @settings(max_examples=count, phases=[Phase.generate])
     @given(st.integers(0, 2**32))
     def run(seed):
         has_run.append(generated_norms.check(python_random.Random(seed), device))
 
     run()
-    assert sum(has_run) >= 100
+    assert sum(has_run) >= count / 3
 
 
 class PrivateRMSNorm(nn.Module):

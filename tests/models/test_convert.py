@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from conversion import ran_on_our_layer_norm
+from fusion import assert_same_results
 from oracle import assert_close, random
 from torch import nn
 
@@ -184,3 +186,12 @@ def test_model_pickled_by_the_first_release_opens_whole():
     assert_close(model(stored["input"]), stored["output"])
     assert syncnorm.fusion_report(model)["1"].startswith("fused")
     assert type(revert_sync_batchnorm(model)[3]) is nn.BatchNorm2d
+
+
+def test_model_pickled_in_the_second_format_opens_whole(device):
+    path = Path(__file__).parents[1] / "stored/model-format-2.pt"
+    stored = torch.load(path, device, weights_only=False)
+    model, plain = stored["model"], stored["plain"]
+    assert_same_results(model, plain, stored["input"])
+    assert syncnorm.fusion_report(model) == {"1": "fused: relu"}
+    assert ran_on_our_layer_norm(model(stored["input"]))

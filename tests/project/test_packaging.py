@@ -28,7 +28,7 @@ def test_installed_package_trains(device, source, tmp_path):
     shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     if source == "wheel":  # Through a source distribution.
         run(sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", cwd=project)
-        (requirement,) = project.glob("dist/*.whl")
+        (requirement,) = project.glob("dist/*-py3-none-any.whl")
     else:
         author = "-c", "user.name=test", "-c", "user.email=test@localhost"
         for arguments in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "All"]):
@@ -40,9 +40,10 @@ def test_installed_package_trains(device, source, tmp_path):
         return {path.relative_to(folder) for path in folder.rglob(pattern)}
 
     assert files(site / "syncnorm/kernels", "*.cu*") == files(ROOT / "kernels", "*.*")
-    assert files(site / "syncnorm", "*.py") == files(ROOT / "syncnorm", "*.py")
+    for pattern in ("*.py", "*.cpp", "*.h"):
+        assert files(site / "syncnorm", pattern) == files(ROOT / "syncnorm", pattern)
     assert not (site / "kernels").exists()
     variables = {"PYTHONPATH": f"{site}:{ROOT / 'examples'}", "SITE": str(site)}
-    variables |= {"SYNCNORM_CACHE_DIR": str(tmp_path / "cache")}
+    variables |= {"SYNCNORM_CACHE_DIR": str(tmp_path / "cache"), "SYNCNORM_NATIVE": "auto"}
     output = torchrun.run(device, 2, "-c", TRAIN_FROM, "--steps", 30, cwd=tmp_path, **variables)
     assert float(output.split("held-out accuracy: ")[1].split("%")[0]) > 50
