@@ -194,4 +194,4 @@ def test_model_pickled_in_the_second_format_opens_whole(device):
     model, plain = stored["model"], stored["plain"]
     assert_same_results(model, plain, stored["input"])
     assert syncnorm.fusion_report(model) == {"1": "fused: relu"}
-    assert ran_on_our_layer_norm(model(stored["input"]))
+    assert ran_on_our_layer_norm(model[3](stored["input"]))
