@@ -38,6 +38,8 @@ class Value:
     @property
     def type(self) -> type:
         """`object` if it is not known."""
+        if type(self._variable).__name__ == "SuperVariable":  # Older versions do not say.
+            return super
         try:
             return self._variable.python_type()
         except NotImplementedError:

@@ -106,6 +106,26 @@ def test_function_mode_and_tensor_subclass_see_the_activation(x):
     )
 
 
+def test_calls_through_super_are_fused(x):
+    class Config:
+        def __getattribute__(self, name):
+            return super().__getattribute__(name)
+
+    class Layer(Residual):
+        def __call__(self, x):
+            return super().__call__(x)
+
+        def forward(self, x):
+            return super().forward(x) * self.config.gain
+
+    original = nn.Sequential(Layer()).to(x)
+    original[0].config, Config.gain = Config(), 2
+    model = fuse(original)
+    for Config.gain in (2, 3):
+        assert_same_results(model, original, x, modes=[True])
+    assert syncnorm.fusion_report(model) == {"0.norm": "fused: add, leaky_relu"}
+
+
 def test_default_device_is_no_obstacle(x):
     model = fuse(block_of(act).to(x))
     with torch.device(x.device):

@@ -70,7 +70,10 @@ def has_run_like_original(layer, original, x):
     if not ran_on_our_layer_norm(found[0]):
         torch.testing.assert_close(found, own, rtol=0, atol=0)
         return False
-    exact = results(copy.deepcopy(original).double(), x.double(), x.dtype)
+    try:
+        exact = results(copy.deepcopy(original).double(), x.double(), x.dtype)
+    except RuntimeError:  # Its forward insists on float32.
+        exact = results(copy.deepcopy(original).float(), x.float(), x.dtype)
     for ours, theirs, wanted in zip(found, own, exact, strict=True):
         assert getattr(ours, "dtype", None) == getattr(theirs, "dtype", None)
         if ours is not None:
