@@ -12,6 +12,7 @@ from .._gate import is_beyond_kernels
 from .._native import loader
 from .._program.ops import Guards
 from .._program.runner import Node
+from .._torch.autograd import direct_apply
 from .._torch.tensors import may_have_tangents
 from . import formulas, programs
 from .algorithm import Gradients
@@ -81,12 +82,13 @@ def _backward_program(plan: EagerPlan, needs: Sequence[bool], _: object) -> Any:
     return programs.backward, (Needs(*needs),), Guards(plan.backward_forms())
 
 
+_apply_in_python = direct_apply(SyncBatchNormFunction)
 _NODE = Node("SyncBatchNormFunctionBackward", 4, 1, 1, _backward_program, _backward)
 
 
 def native_function(plan: EagerPlan) -> Any:
     """None unless the C++ interpreter can be the plan's node. It overwrites no input."""
-    if plan.function is None and isinstance(plan, ProgramPlan) and loader.interpreter():  # noqa: SIM102
+    if plan.function is None and type(plan) is ProgramPlan and loader.interpreter():  # noqa: SIM102
         if not plan.spec.options.inplace:
             plan.function = plan.runner.function(_NODE, programs.forward, (), Guards(plan.forms()))
     return plan.function
@@ -97,4 +99,4 @@ def apply(plan: EagerPlan, inputs: Inputs, exchange: Exchange | None, layer: int
     function = native_function(plan)
     if function is not None and (outputs := function(plan, inputs, exchange, layer)):
         return outputs[0]
-    return SyncBatchNormFunction.apply(*inputs[:4], (plan, inputs, exchange, layer))
+    return _apply_in_python(*inputs[:4], (plan, inputs, exchange, layer))

@@ -10,6 +10,7 @@ from .._gate import is_beyond_kernels, strided
 from .._native import loader
 from .._program.ops import Guards
 from .._program.runner import Node
+from .._torch.autograd import direct_apply
 from .._torch.tensors import may_have_tangents
 from . import formulas, ops, programs
 from .call import Incoming, Inputs, Saved, Spec, Types
@@ -93,6 +94,7 @@ def _backward_program(plan: EagerPlan, needs: tuple[bool, ...], given: tuple[boo
     return programs.backward, (True, given[1], *plan.needs(needs)), guards
 
 
+_apply_in_python = direct_apply(LayerNormFunction)
 _NODE = Node("LayerNormFunctionBackward", 5, 2, 4, _backward_program, _backward)
 
 
@@ -107,4 +109,4 @@ def native_function(plan: EagerPlan) -> Any:
 def apply(plan: EagerPlan, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """The tensors have passed the gate."""
     function = native_function(plan)
-    return (function and function(plan, inputs, None, 0)) or LayerNormFunction.apply(*inputs, plan)
+    return (function and function(plan, inputs, None, 0)) or _apply_in_python(*inputs, plan)

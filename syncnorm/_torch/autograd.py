@@ -86,3 +86,26 @@ def record_in_compiled_autograd(
             return backward(*tensors)
 
     return compiler.proxy_call(torch.compiler.disable(opaque_backward), (*tensors,), [None] * count)
+
+
+def _unwrap(function: type[torch.autograd.Function]) -> Function:
+    vars(function)["_backward_cls"].apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def _can_unwrap(_: object) -> bool:
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    # Without a backward pass, which would start autograd's threads: a process may yet fork.
+    with torch.inference_mode(False), torch.enable_grad():
+        output = _unwrap(Double)(torch.ones((), device="cpu", requires_grad=True))
+    return output.item() == 2 and output.grad_fn.apply(3) == 6
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Function:
+    """`function.apply` without the Python wrappers of both directions, which serve functorch and
+    look the methods up. They take a twentieth of a layer's host time."""
+    is_possible = private("_C._FunctionBase", bool, _can_unwrap) is not bool
+    return _unwrap(function) if is_possible else function.apply

@@ -53,6 +53,7 @@ OWNERS = [
     (module(".autograd.forward_ad"), "_current_level"),
     (lambda: torch.autograd.Variable, "_execution_engine"),
     (lambda: torch.ones(1, requires_grad=True).sin().grad_fn, "_sequence_nr"),
+    (lambda: type("Function", (torch.autograd.Function,), {}), "_backward_cls"),
     (lambda: torch.ones(1), "_base"),
     (lambda: torch.ops.aten.relu.default, "_schema"),
     (
