@@ -100,7 +100,7 @@ _TORCH = """
 """
 # Given tensors, Dynamo would turn these into ops, which have gradients and take any shape.
 ON_NUMBERS = {
-    *_members([math], (name for name in dir(math) if name[0] != "_")),
+    *_members([math], "ceil floor trunc sqrt isqrt pow exp log log2 sin cos gcd prod".split()),
     *(all, any, bool, divmod, float, int, max, min, round, operator.not_),
 }
 FUNCTIONS = {

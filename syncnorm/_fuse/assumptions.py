@@ -1,5 +1,5 @@
 """What a block's graphs take for granted, and Dynamo has no guards for: the members of classes,
-the code of functions, and torch's own functions."""
+the code of functions, torch's own functions, and the names that a module lacks."""
 
 from collections.abc import Mapping
 from itertools import repeat
@@ -24,6 +24,7 @@ class Assumptions:
         self._owners: list[object] = []
         self._names: list[str] = []
         self._values: list[object] = []
+        self._absent: dict[int, tuple[dict[str, Any], set[str]]] = {}
 
     def add_block(self, block: nn.Module) -> None:
         for module in block.modules():
@@ -48,7 +49,13 @@ class Assumptions:
                 self._names.append(name)
                 self._values.append(getattr(owner, name, None))
 
+    def add_absence(self, namespace: dict[str, Any], name: str) -> None:
+        self._absent.setdefault(id(namespace), (namespace, set()))[1].add(name)
+
     def hold(self) -> bool:
+        for namespace, names in self._absent.values():
+            if not namespace.keys().isdisjoint(names):
+                return False
         values = map(getattr, self._owners, self._names, repeat(None))
         if [*map(type, self._parts)] != self._types or not all(map(is_, values, self._values)):
             return False

@@ -100,10 +100,15 @@ class Audit:
             if is_write or name not in accepted.OPS | accepted.TENSOR_ATTRIBUTES:
                 self._refuse(place, f"{'sets' if is_write else 'uses'} Tensor.{name}")
         elif issubclass(owner.type, ModuleType):
-            if owner.object.__name__.startswith("torch"):  # Dynamo takes these for granted.
+            # Dynamo takes torch's members for granted, and that a missing one stays away.
+            if owner.object.__name__.startswith("torch") or name not in vars(owner.object):
                 self._assumptions.add_attributes(owner.object, name)
         else:
             self._assumptions.add_class(owner.object if owner.type is type else owner.type)
+
+    def builtin(self, place: Place, namespace: dict[str, Any], name: str) -> None:
+        if not place.module.startswith("torch."):
+            self._assumptions.add_absence(namespace, name)
 
     def iterate(self, place: Place, value: Value) -> None:
         if issubclass(value.type, Set) and not hasattr(value.type, "mapping"):

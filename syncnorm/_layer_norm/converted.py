@@ -35,7 +35,7 @@ class _Like(NamedTuple):
 
 class _Shortcut(NamedTuple):
     """For a call just like the last two, straight to the C++ interpreter, whose guards look at the
-    tensors and the tracers. It halves a converted layer's Python."""
+    tensors and the tracers."""
 
     reads: Reads
     norm: Norm

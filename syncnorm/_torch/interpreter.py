@@ -108,6 +108,9 @@ class Observer(Protocol):
 
     def attribute(self, place: Place, owner: Value, name: str, is_write: bool) -> None: ...
 
+    def builtin(self, place: Place, namespace: dict[str, Any], name: str) -> None:
+        """A name that is missing from these globals."""
+
     def iterate(self, place: Place, value: Value) -> None: ...
 
     def handler(self, place: Place) -> None:
@@ -170,6 +173,8 @@ class Watch:
             if name in _ATTRIBUTE_STEPS:
                 owner = Value(frame.stack[-1])
                 observer.attribute(_place(frame), owner, instruction.argval, "LOAD" not in name)
+            elif name == "LOAD_GLOBAL" and instruction.argval not in frame.f_globals:
+                observer.builtin(_place(frame), frame.f_globals, instruction.argval)
             elif name in _ITERATING_STEPS:
                 observer.iterate(_place(frame), Value(frame.stack[-1]))
             elif name == _HANDLER_START:

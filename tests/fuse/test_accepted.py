@@ -140,6 +140,28 @@ def test_function_of_torch_that_is_replaced_later(x, monkeypatch):
     assert_same_results(model, original, x, modes=[True])
 
 
+@pytest.mark.parametrize(
+    ("statement", "change"),
+    [
+        ("z = z * abs(-2)", "abs = lambda _: 7"),
+        ("z = z * getattr(other, 'gain', 2)", "other.gain = 7"),
+        ("z = z * local.gain", "local.gain = 7"),
+        ("z = z * helper.gain", "helper.gain = 7"),
+    ],
+)
+def test_names_that_change_later(device, statement, change):
+    start = (
+        "import threading; other, local = types.ModuleType('other'), threading.local(); "
+        "local.gain = helper.gain = 2"
+    )
+    source = generated_blocks.SOURCE.format(
+        body=twins.indented(["y = self.norm(y) + z", statement])
+    )
+    assert generated_blocks.compare(
+        source, [(start, "block(x)", 4), (change, "block(x)", 4)], device
+    )
+
+
 def test_type_that_autocast_picks_is_read_again(x):
     original = block_of(lambda s, x: act(s, x) * (1 + (s.conv(x).dtype == torch.float16)))
     original, x = original.to(x.device), x.float()
