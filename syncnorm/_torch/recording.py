@@ -58,6 +58,8 @@ _SETTINGS = {
 # After tracing, Dynamo sets these generators back, which would repeat another thread's numbers.
 _RESTORERS = (random, "setstate"), (torch.random, "set_rng_state"), (torch.cuda, "set_rng_state")
 
+_OUR_GLOBALS = "G['__import_syncnorm_dot_", "G['_begin']", "G['_end']", "G['is_dynamo_compiling']"
+
 MISSED = object()
 _serials = itertools.count()
 _capturing = threading.RLock()  # Older versions of torch keep one set of settings for all threads.
@@ -129,6 +131,20 @@ def _capture_settings(observer: Observer) -> Iterator[None]:
         yield
 
 
+def _is_needed(guard: Any) -> bool:
+    """Nobody replaces our own code, and hooks are looked for by other guards or before the call."""
+    is_code = isinstance(guard.value, (types.FunctionType, types.CodeType, types.ModuleType))
+    is_hook = guard.name.endswith("_hooks_with_kwargs") or "SAVED_TENSORS_HOOKS" in guard.guard_type
+    return not (is_hook or (is_code and guard.name.startswith(_OUR_GLOBALS)))
+
+
+def _options() -> dict[str, Any] | None:
+    """The filter takes a quarter off the guards' time. Older versions of torch cannot filter a
+    guard on a missing attribute."""
+    is_possible = torch.__version__ >= "2.11"
+    return {"guard_filter_fn": lambda all: [*map(_is_needed, all)]} if is_possible else None
+
+
 class CaptureError(Exception):
     """Nothing has run."""
 
@@ -152,7 +168,7 @@ class Graphs:
     def capture_and_run(self, backend: Backend, observer: Observer, *call: Any) -> Any:
         has_started, capture = False, contextlib.ExitStack()
 
-        def compile_graph(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        def compile_graph(graph: fx.GraphModule, *_: Any, **__: Any) -> Callable[..., Any]:
             compiled = backend(graph)
 
             def run(*tensors: Any) -> Any:
@@ -167,7 +183,8 @@ class Graphs:
             self.run = _from_cache(self._function)
             with capture:
                 capture.enter_context(_capture_settings(observer))
-                result = torch.compile(self._function, backend=compile_graph, fullgraph=True)(*call)
+                settings = {"backend": compile_graph, "fullgraph": True, "options": _options()}
+                result = torch.compile(self._function, **settings)(*call)
         except Exception as error:
             if has_started:
                 raise
