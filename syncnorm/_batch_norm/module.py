@@ -41,6 +41,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
     _name: str | None = None  # Its name in the model, for debug mode.
     _origin: type[nn.Module] | None = None  # What it was before conversion.
     _last_dims: int | None = None
+    _stay: Any = None  # Set inside `syncnorm.local`.
     _fusion: Any = None  # Set by fuse_activations.
     # Of its last call: the activation, whether it took a residual, and why it took no more.
     _last_run: tuple[str | None, bool, str | None] | None = None

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .._torch import autograd
+from .._torch.modules import own_attribute
 from .call import Inputs
 
 _ATTRIBUTE = "_stay"
@@ -28,7 +29,8 @@ class _Flag:
 
 
 def is_local(layer: nn.Module) -> bool:
-    return _ATTRIBUTE in layer.__dict__ and getattr(getattr(layer, _ATTRIBUTE), "is_open", False)
+    flag = own_attribute(layer, _ATTRIBUTE)
+    return flag is not None and getattr(flag, "is_open", False)
 
 
 def without_flag(state: dict[str, Any]) -> dict[str, Any]:

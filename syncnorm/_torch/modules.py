@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as _all_modules
 
 # The class that all of torch's batch-norm layers derive from.
@@ -66,7 +67,7 @@ def has_hooks(module: nn.Module) -> bool:
     for table in _HOOKS:
         if getattr(module, table, True) or getattr(_all_modules, "_global" + table, True):
             return True
-    return "forward" in module.__dict__
+    return callable(module.forward) and "forward" in module.__dict__  # The first sets a guard.
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -94,3 +95,9 @@ def stand_in(layer: nn.Module, cls: type[nn.Module]) -> nn.Module:
     new = object.__new__(cls)
     vars(new).update(layer.__getstate__())
     return new
+
+
+def own_attribute(module: nn.Module, name: str) -> Any:
+    """None if it has none. `getattr` would take microseconds to say so, but Dynamo sets no guard
+    on a name that is missing from `vars`."""
+    return getattr(module, name, None) if is_dynamo_compiling() else module.__dict__.get(name)

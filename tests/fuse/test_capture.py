@@ -8,6 +8,8 @@ import random as python_random
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy
 import pytest
@@ -385,3 +387,23 @@ def test_compiled_model_with_a_graph_break(x):
 def test_unconverted_model_gets_a_warning():
     with pytest.warns(UserWarning, match="convert_sync_batchnorm first"):
         syncnorm.fuse_activations(Residual())
+
+
+@pytest.mark.parametrize("way", ["fused", "compiled", "patched and compiled"])
+@pytest.mark.parametrize("device", ["cpu"])
+def test_later_stay_in_local_starts_no_collective(device, one_rank_group, way, request):
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()).to(device)
+    if "patched" in way:
+        syncnorm.patch(), request.addfinalizer(syncnorm.unpatch)
+    converter = nn.SyncBatchNorm if "patched" in way else syncnorm
+    net = converter.convert_sync_batchnorm(net, one_rank_group)
+    model = (
+        syncnorm.fuse_activations(net) if way == "fused" else torch.compile(net, backend="eager")
+    )
+    x, counts = torch.randn(3, 4), []
+    with mock.patch.object(torch.distributed, "all_reduce") as all_reduce:
+        for stay in (nullcontext(), syncnorm.local(net), nullcontext()):
+            with stay:
+                model(x)
+            counts.append(all_reduce.call_count)
+    assert counts == [1, 1, 2]
