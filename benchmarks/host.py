@@ -83,7 +83,7 @@ def image_sizes() -> Rows:
     yield "ResNet-50, 200 image sizes in turn", harness.wall_times(steps, 60)
 
 
-def under_ddp(rounds: int = 8) -> Rows:
+def under_ddp(rounds: int = 15) -> Rows:
     """The time that the host takes to issue a step. Ranks that share a GPU show no more."""
     models = {name: DistributedDataParallel(model) for name, model in resnets().items()}
     steps = {name: stepper(model, images(8, 224)) for name, model in models.items()}
@@ -98,11 +98,35 @@ def under_ddp(rounds: int = 8) -> Rows:
     yield "ResNet-50, batch 8, DDP, the host", medians
 
 
+def patched() -> Rows:
+    """What `-m syncnorm --fuse` runs, beside the same by conversion."""
+    nets = resnets(("local", "syncnorm fused"))
+    syncnorm.patch(fuse=True)
+    nets["patched"] = nn.SyncBatchNorm.convert_sync_batchnorm(
+        build("resnet50", "local"), dist.group.WORLD
+    )
+    steps = {k: stepper(DistributedDataParallel(net), images(8, 224)) for k, net in nets.items()}
+    yield "DDP, batch 8: fuse_activations; --fuse", harness.wall_times(steps, 100)
+    syncnorm.unpatch()
+
+
+def tags() -> Rows:
+    """What the check for mispaired layers costs: a layer without a name has no tag."""
+    nets = resnets(VARIANTS[:2]) | {"unnamed": build("resnet50", "syncnorm")}
+    for layer in nets["unnamed"].modules():
+        vars(layer)["_name"] = None
+    steps = {name: stepper(net, images(8, 224)) for name, net in nets.items()}
+    yield "batch 8: with tags; without", harness.wall_times(steps, 100)
+    yield "the same, GPU time", {name: harness.gpu_time([step], 49) for name, step in steps.items()}
+
+
 PARTS: dict[str, Callable[[], Rows]] = {
     "batches": batches,
     "new-rows": new_rows,
     "image-sizes": image_sizes,
     "compiled": compiled,
+    "patched": patched,
+    "tags": tags,
 }
 
 
@@ -111,6 +135,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
     options = parser.parse_args()
     os.environ["TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT"] = "0"  # Or cuDNN forgets the sizes.
+    if "RANK" in os.environ:  # Or the host waits for room while ranks that share a GPU take turns.
+        os.environ.setdefault("CUDA_SCALE_LAUNCH_QUEUES", "4x")
     harness.start(options, VARIANTS if "compiled" in options.parts else (), compile_one)
     check(resnets(VARIANTS[:2]))
     names = [name for name in options.parts if name != "compiled" or not options.no_compile]

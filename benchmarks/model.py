@@ -38,8 +38,9 @@ def build(model_name: str, variant: str) -> nn.Module:
         for layer in model.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 harness.make_stock(layer)
-    elif variant != "local":
-        model = syncnorm.convert_sync_batchnorm(model, dist.group.WORLD)
+    elif variant != "local":  # With one rank, only a group that is passed is all-reduced over.
+        group = dist.group.WORLD if dist.get_world_size() == 1 else None
+        model = syncnorm.convert_sync_batchnorm(model, group)
     return syncnorm.fuse_activations(model) if variant == "syncnorm fused" else model
 
 

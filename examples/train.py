@@ -65,14 +65,16 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
         return loss.detach()
 
     step = GraphedStep(eager_step) if options.cuda_graph else eager_step
-    bar = tqdm(range(done, options.steps), initial=done, total=options.steps, disable=rank != 0)
-    for index in bar:
-        loss = step(*data.batch(options.seed, index, options.batch_size, rank, ranks))
-        if index % 20 == 0:
-            bar.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
-        is_due = (index + 1) % options.save_every == 0 or index + 1 == options.steps
-        if options.checkpoint and is_due and rank == 0:
-            checkpoint.save(options.checkpoint, net, optimizer, index + 1)
+    steps = options.steps * (ranks - rank) // ranks if options.uneven else options.steps
+    bar = tqdm(range(done, steps), initial=done, total=steps, disable=rank != 0)
+    with syncnorm.joinable(model).join() if options.uneven else nullcontext():
+        for index in bar:
+            loss = step(*data.batch(options.seed, index, options.batch_size, rank, ranks))
+            if index % 20 == 0:
+                bar.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
+            is_due = (index + 1) % options.save_every == 0 or index + 1 == steps
+            if options.checkpoint and is_due and rank == 0:
+                checkpoint.save(options.checkpoint, net, optimizer, index + 1)
     if rank == 0:
         where = f"{ranks} {dist.get_backend()} rank(s)"
         print(f"held-out accuracy: {data.accuracy(net):.2%} ({where})", flush=True)
@@ -86,6 +88,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--fuse", action="store_true", help="fuse each ReLU into its batch norm")
     parser.add_argument("--cuda-graph", action="store_true", help="replay the step as a CUDA graph")
+    parser.add_argument("--uneven", action="store_true", help="give later ranks fewer batches")
     parser.add_argument("--checkpoint", type=Path, help="save to this file, and resume from it")
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
     parser.add_argument("--timeout", type=float, default=120, help="of a collective, in seconds")
@@ -94,6 +97,8 @@ def main() -> None:
     if not 1 <= options.batch_size <= 1024 or options.save_every < 1:
         parser.error("--batch-size must be from 1 to 1024, and --save-every at least 1")
     if options.cuda_graph:
+        if options.uneven:
+            parser.error("--cuda-graph cannot go on when ranks leave, as they do with --uneven")
         if not torch.cuda.is_available():
             parser.error("--cuda-graph needs a GPU")
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # As torch asks for capture.

@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
 # From the checkout, in an environment with syncnorm:
 #   sbatch launch/slurm.sh examples/train.py --checkpoint FILE
+# When a node fails, Slurm puts the job back in the queue, and the script resumes from its checkpoint.
 #SBATCH --job-name=syncnorm
+#SBATCH --requeue
+#SBATCH --open-mode=append
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

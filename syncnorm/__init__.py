@@ -6,13 +6,16 @@ The public interface is what this module and `syncnorm.functional` export, and t
 
 from . import functional
 from ._batch_norm.module import SyncBatchNorm
-from ._exchange.debug import RankMismatchError
+from ._exchange.mismatch import RankMismatchWarning
+from ._exchange.stalls import RankMismatchError
 from ._fuse import fuse_activations, fusion_report
 from ._layer_norm.module import FusedDropoutResidualLayerNorm
 from ._models.convert import convert_sync_batchnorm, revert_sync_batchnorm
 from ._models.debug import debug
+from ._models.join import joinable
 from ._models.layer_norms import convert_layer_norm, revert_layer_norm
 from ._models.local import local
+from ._models.masked import masked
 from ._models.patch import patch, unpatch
 
 __version__ = "0.2.0"
@@ -20,6 +23,7 @@ __version__ = "0.2.0"
 __all__ = [
     "FusedDropoutResidualLayerNorm",
     "RankMismatchError",
+    "RankMismatchWarning",
     "SyncBatchNorm",
     "convert_layer_norm",
     "convert_sync_batchnorm",
@@ -27,7 +31,9 @@ __all__ = [
     "functional",
     "fuse_activations",
     "fusion_report",
+    "joinable",
     "local",
+    "masked",
     "patch",
     "revert_layer_norm",
     "revert_sync_batchnorm",

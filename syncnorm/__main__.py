@@ -1,8 +1,9 @@
 """Runs an unedited script with every `nn.SyncBatchNorm` on syncnorm's kernels.
 
-    torchrun --nproc-per-node 8 -m syncnorm train.py --sync-bn
+    torchrun --nproc-per-node 8 -m syncnorm --fuse train.py --sync-bn
 
-It is `python` itself after `syncnorm.patch()`, in the ranks that the script starts too.
+It is `python` itself after `syncnorm.patch()`, in the ranks that the script starts too. With
+--fuse, each model that DDP wraps also has its norms fused with the adds and activations after them.
 """
 
 import json
@@ -15,7 +16,7 @@ from . import __version__
 
 __all__: list[str] = []
 
-_USAGE = "usage: python -m syncnorm (SCRIPT | -m MODULE) [ARGS ...]"
+_USAGE = "usage: python -m syncnorm [--fuse] (SCRIPT | -m MODULE) [ARGS ...]"
 
 
 def _interpreter_options(arguments: list[str]) -> list[str]:
@@ -31,9 +32,9 @@ def _main() -> None:
         print(f"{_USAGE}\n\n{__doc__}", end="")
         return
     # torchrun's forerunner puts this first, where it expects the script's own arguments to start.
-    command = (
-        arguments[1:] + arguments[:1] if arguments and "--local" in arguments[0][:7] else arguments
-    )
+    rank = arguments[:1] if arguments and arguments[0].startswith("--local") else []
+    fuse = arguments[len(rank) :][:1] == ["--fuse"]
+    command = arguments[len(rank) + fuse :] + rank
     if command in ([], ["-m"]) or (command[0].startswith("-") and command[0] != "-m"):
         sys.stderr.write(f"{_USAGE}\n")
         sys.exit(2)
@@ -44,7 +45,9 @@ def _main() -> None:
     descriptor, mark = tempfile.mkstemp(prefix="syncnorm-")
     os.close(descriptor)
     job = {"pid": os.getpid(), "prefix": sys.prefix, "home": str(package.parent)}
-    os.environ["SYNCNORM_LAUNCHED"] = json.dumps(job | {"mark": mark, "speaks": speaks})
+    os.environ["SYNCNORM_LAUNCHED"] = json.dumps(
+        job | {"mark": mark, "speaks": speaks, "fuse": fuse}
+    )
     paths = [str(package / "_startup"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if speaks:

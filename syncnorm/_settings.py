@@ -9,12 +9,13 @@ _OFF = "0", "false", "no", "off", "f", "n"
 _ON = "1", "true", "yes", "on", "t", "y"
 
 
-def choice(variable: str, choices: Sequence[str]) -> str:
+def choice(variable: str, choices: Sequence[str], or_number: bool = False) -> str:
     """The first is the default."""
     given = os.environ.get(variable, "")
     value = given.strip().lower() or choices[0]
-    if value not in choices:
-        raise ValueError(f"{variable} must be one of {tuple(choices)}; got {given!r}")
+    if value not in choices and not (or_number and value.isdecimal() and int(value)):
+        number = ", or a positive whole number" * or_number
+        raise ValueError(f"{variable} must be one of {tuple(choices)}{number}; got {given!r}")
     return value
 
 

@@ -20,8 +20,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import FusedDropoutResidualLayerNorm, SyncBatchNorm, __version__
-from ._exchange import choice, trial
-from ._exchange.exchange import UnavailableError
+from ._exchange import choice, groups, members, trial
+from ._exchange.ballot import UnavailableError
 from ._native import loader
 from ._settings import cache_folder
 
@@ -163,12 +163,23 @@ class _Check:
             )
         return "matches float64 torch, with dropout, in 3 types"
 
+    def layers_group(self) -> str:
+        if self.ranks == 1:
+            return "none, as there is one rank"
+        layer = SyncBatchNorm(1, momentum=1.0, device=self.device)
+        layer(torch.full((2, 1), self.rank + 1.0, device=self.device))
+        ranks, obstacle = members.default()
+        mean = (torch.tensor(ranks, device=self.device) + 1.0).mean()
+        self._compare(torch.float32, {"the mean": (layer.running_mean, mean)})
+        carrier = f"the default group ({obstacle})" if obstacle else "a communicator of their own"
+        return f"ranks {ranks[0]} to {ranks[-1]}, on {carrier}"
+
     def exchange(self) -> str:
         group = dist.group.WORLD
         assert group is not None
         lines, times = ["in use is 'torch', as on every CPU"], {}
         if self.device.type == "cuda":
-            used = choice.exchange_of(group, self.device.index)
+            used = choice.exchange_of(groups.resolve(None) or group, self.device.index)
             asked = (
                 "as SYNCNORM_EXCHANGE asks"
                 if os.environ.get("SYNCNORM_EXCHANGE")
@@ -205,6 +216,7 @@ def _main() -> None:
     check.stage("interpreter", check.interpreter, "Run `python -m syncnorm.build`.")
     check.stage("kernels", check.warm_up, _COMPILER)
     check.stage("process group", check.connect, _NETWORK)
+    check.stage("layers' group", check.layers_group, _NETWORK)
     check.stage("batch norm", check.batch_norm, _BUG)
     check.stage("layer norm", check.layer_norm, _BUG)
     check.stage("exchange", check.exchange, _NETWORK)

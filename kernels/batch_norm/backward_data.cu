@@ -14,6 +14,7 @@ struct Arguments {
   const Byte* mask;
   const double* sums;
   T* grad_input;
+  uint64* mismatch;
 };
 
 struct Coefficients {
@@ -21,11 +22,13 @@ struct Coefficients {
   Acc constant, per_deviation;  // What the two means take off g.
 };
 
-DEVICE Coefficients prepare_channel(const Arguments& a, int c) {
+DEVICE Coefficients prepare_channel(const Arguments& a, int c, bool is_owner) {
   const int channels = a.geometry.channels;
   const double sum = read_now(a.sums, c), product_sum = read_now(a.sums, channels + c);
+  const double marks = kTraining ? read_now(a.sums, 2 * int64(channels)) : 0;
   const Channel channel(a.layer, channels, c);
   if (!kTraining) return {channel.backward_affine(), 0, 0};
+  if (is_owner && c == 0) a.ticket.compare_marks(marks, a.mismatch);
   const Normaliser n = channel.normaliser();
   const double share = 1 / channel.count;
   const double per_deviation = product_sum * share * n.unit;
@@ -58,7 +61,8 @@ DEVICE void backward_data(const Arguments& a) {
         return loaded;
       },
       [&] {
-        share_by_channel(walk, coefficients, [&](int c, int, bool) { return prepare_channel(a, c); });
+        share_by_channel(walk, coefficients,
+                         [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner); });
       },
       [&](const Position& at, const Loaded<Mask>& loaded) {
         Acc grad_input[kLanes];

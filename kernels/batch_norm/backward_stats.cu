@@ -91,7 +91,7 @@ DEVICE void backward_stats(const Arguments& a) {
         return Sums{block.first, (block.second - n.remainder * block.first) * n.unit};
       },
       [&](int c, const Sums& total) {
-        if (c == 0) write_count(a.geometry, a.sums);  // Nothing reads it, but it is all-reduced.
+        if (c == 0) a.sums[2 * int64(a.geometry.channels)] = a.ticket.mark();
         if (a.grad_bias) a.grad_bias[c] = Bias(Acc(total.first));
         if (a.grad_weight) a.grad_weight[c] = Weight(Acc(total.second));
       });

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._exchange.exchange import BACKWARD, CLOSED, FORWARD
+from .._exchange.exchange import BACKWARD, FORWARD
 from .call import Inputs, Needs, Saved, Spec, Steps
 
 Gradients = tuple[Tensor | None, ...]  # In the order of `Needs`.
@@ -39,12 +39,14 @@ def backward(
     """Returns the gradients, and the sums of all ranks."""
     training, grad_input, grad_weight, grad_bias, sums = spec.options.training, *[None] * 4
     if training or needs.weight or needs.bias or spec.gives_g:
-        sums, grad_weight, grad_bias, g = steps.backward_stats(gradient, saved, statistics, needs)
+        local = steps.backward_stats(gradient, saved, statistics, needs, layer)
+        sums, grad_weight, grad_bias, g = local
         gradient = gradient if g is None else g
         if exchange is not None:  # Even if this rank needs no input gradient: another may.
             sums = exchange.all_reduce(sums, BACKWARD, layer)
     if needs.input:
-        grad_input = steps.backward_data(gradient, saved, statistics, sums if training else None)
-    elif exchange is not None:
-        exchange.write_ticket(CLOSED)
+        totals = sums if training else None
+        grad_input = steps.backward_data(gradient, saved, statistics, totals, layer)
+    elif training and exchange is not None:
+        steps.finish(sums, layer)
     return grad_input, grad_weight, grad_bias, gradient if needs.residual else None, sums

@@ -133,7 +133,7 @@ class Needs(NamedTuple):
 class LocalGradients(NamedTuple):
     """What the first step of backward gives, with g the gradient at the activation's input."""
 
-    sums: Tensor  # 2C+1 float64: this rank's sums of g and g · normalised, and a spare.
+    sums: Tensor  # 2C+1 float64: this rank's sums of g and g · normalised, and its mark.
     weight: Tensor | None
     bias: Tensor | None
     g: Tensor | None  # If the spec `gives_g`.
@@ -144,7 +144,7 @@ class Steps(Protocol):
 
     `statistics` are what forward normalised with, in float64: the 2C+1 totals, or in eval a copy
     of the running mean and variance. On a GPU, the first step of a direction opens the
-    watchdog's ticket, and the second closes it.
+    watchdog's ticket, and the second closes it. `_exchange/mismatch.py` explains the marks.
     """
 
     def local_stats(self, inputs: Inputs, rough: Tensor | None, /) -> Tensor:
@@ -163,14 +163,18 @@ class Steps(Protocol):
         saved: Saved,
         statistics: Tensor,
         needs: Needs,
+        layer: int,
         /,
     ) -> LocalGradients: ...
 
     def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, /
+        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, layer: int, /
     ) -> Tensor:
         """Returns the input gradient. `gradient` is g where the first step gave it, and else the
-        output's. `sums` are the totals of that step's, in training."""
+        output's. `sums` are the totals of that step's, in training, whose marks it compares."""
+
+    def finish(self, sums: Any, layer: int, /) -> None:
+        """Compares the marks and closes the ticket, where no input gradient is needed."""
 
 
 def warn_of_lost_channel(channel: int) -> None:

@@ -126,6 +126,6 @@ def _closed(plan: Plan, saved: Saved, statistics: Tensor) -> Tensor:
     ones = torch.empty_strided(spec.shape, spec.strides, dtype=spec.types.input, device=spec.device)
     ones = ones.fill_(1)
     ones, saved = plan.admit_backward(ones, saved)
-    g = plan.steps.backward_stats(ones, saved, statistics, Needs(False, False, False, False)).g
+    g = plan.steps.backward_stats(ones, saved, statistics, Needs(*[False] * 4), 0).g
     assert g is not None
     return g != 1

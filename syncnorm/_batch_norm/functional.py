@@ -8,11 +8,10 @@ from torch.compiler import allow_in_graph, is_dynamo_compiling
 
 from .._backend import on_device_of, warn_of_formulas
 from .._checks import check_distribution
-from .._exchange import debug, groups
+from .._exchange import debug, groups, names
 from .._exchange.choice import TracedExchange, exchange_of, known_exchange
-from .._exchange.groups import Group
+from .._exchange.groups import Asked
 from .._plan_cache import PlanCache
-from .._torch.distributed import group_named
 from .._torch.dynamo import is_our_capture
 from .._torch.tensors import call_through, overriding
 from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route, run_while_tracing
@@ -72,9 +71,9 @@ def sync_batch_norm(
     return batch_norm(inputs, options, groups.resolve(process_group) if training else None, None)
 
 
-def batch_norm(inputs: Any, options: Any, group: "Group | None", name: str | None) -> Tensor:
+def batch_norm(inputs: Any, options: Any, group: "Asked | None", name: str | None) -> Tensor:
     """`inputs` and `options` are the records, or plain tuples of their fields, which are quicker
-    to make. `name` is the layer's, for debug mode."""
+    to make. `name` is the layer's."""
     if is_dynamo_compiling():
         return _enter_graph(inputs, options, group, name)
     output = _known_call(inputs, options, group, name) if is_plain_pass() else None
@@ -82,16 +81,17 @@ def batch_norm(inputs: Any, options: Any, group: "Group | None", name: str | Non
 
 
 def _known_call(
-    inputs: Any, options: Any, group: "Group | None", name: str | None
+    inputs: Any, options: Any, group: "Asked | None", name: str | None
 ) -> Tensor | None:
     """None unless the call is like one that has passed the checks."""
     for plan in _plans.alike(inputs, options):
         exchange, layer = None, 0
         if group is not None:
             # To set one up may take all ranks, so that waits for the checks.
-            exchange, layer = known_exchange(group, plan.device, name), _address(inputs)
-            if exchange is None:
+            if (exchange := known_exchange(group, plan.device, name)) is None:
                 return None
+            _, weight, _, _, _, mean, _, _ = inputs
+            layer = names.identify(name, weight if mean is None else mean)
         if plan.function is not None:
             if outputs := plan.function(plan, inputs, exchange, layer):
                 return outputs[0]
@@ -100,16 +100,7 @@ def _known_call(
     return None
 
 
-def _address(inputs: Any) -> int:
-    """By which an exchange finds the layer's name."""
-    _, weight, _, _, _, mean, _, _ = inputs
-    try:
-        return 0 if mean is weight is None else (weight if mean is None else mean).data_ptr()
-    except RuntimeError:  # It has no memory, which the gate will say.
-        return 0
-
-
-def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str | None) -> Tensor:
+def _new_call(inputs: Inputs, options: Options, group: "Asked | None", name: str | None) -> Tensor:
     way = route(inputs)
     options = options._replace(momentum=as_number(options.momentum), eps=as_number(options.eps))
     if way in (Route.TORCH_OPS, Route.FORMULAS):
@@ -122,14 +113,15 @@ def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str
         output = _known_call(counted, options, group, name)  # As in a checkpoint's passes.
         if output is not None:
             return output
-    check_arguments(inputs, options, is_alone=group is None or group.size() == 1)
+    check_arguments(inputs, options, is_alone=groups.is_alone(group))
     input, batches = inputs.input, counted.num_batches_tracked
     if batches is not None and batches.dim():
         counted = counted._replace(num_batches_tracked=batches.view(()))
     spec = Spec.of(counted, options, torch.is_grad_enabled(), in_op=way is Route.CUSTOM_OPS)
     if spec.in_op:
-        exchange = None if group is None or input.is_meta else TracedExchange(group, name)
-        traced = TracedPlan(spec, exchange is not None)
+        device = input.device.index if input.is_cuda else groups.CPU
+        exchange = None if group is None or input.is_meta else TracedExchange(group, device, name)
+        traced = TracedPlan(spec, None if exchange is None else exchange.alias, name)
         output = SyncBatchNormFunction.apply(*counted[:4], (traced, counted, exchange, 0))
     else:
         with on_device_of(input):
@@ -137,19 +129,19 @@ def _new_call(inputs: Inputs, options: Options, group: "Group | None", name: str
     return input.copy_(output) if options.inplace and output is not input else output
 
 
-def _plan_and_run(spec: Spec, inputs: Inputs, group: "Group | None", name: str | None) -> Tensor:
+def _plan_and_run(spec: Spec, inputs: Inputs, group: "Asked | None", name: str | None) -> Tensor:
     plan = prepare(spec)
     admitted = Inputs(*plan.gate.admit(inputs))
     if is_checked_for_good(inputs.input, spec.options):
         _plans.add(admitted, spec.options, plan)
     exchange = None if group is None else exchange_of(group, plan.device, name)
-    output = apply(plan, admitted, exchange, _address(admitted))
+    output = apply(plan, admitted, exchange, names.identify(name, admitted.own))
     if spec.options.training:
         write_back(inputs, admitted)
     return output
 
 
-def _with_torch_ops(inputs: Inputs, options: Options, group: "Group | None", way: Route) -> Tensor:
+def _with_torch_ops(inputs: Inputs, options: Options, group: "Asked | None", way: Route) -> Tensor:
     if options.training and not options.tracks:
         inputs = inputs.without_running()
     if way is Route.FORMULAS:
@@ -178,7 +170,7 @@ def _with_torch_ops(inputs: Inputs, options: Options, group: "Group | None", way
     return inputs.input.copy_(output)
 
 
-def _enter_graph(inputs: Any, options: Any, group: "Group | None", name: str | None) -> Tensor:
+def _enter_graph(inputs: Any, options: Any, group: "Asked | None", name: str | None) -> Tensor:
     """Dynamo traces up to here, and records the rest of the call as one node."""
     if is_really_exporting():
         return _with_torch_ops(Inputs(*inputs), Options(*options), group, Route.TORCH_OPS)
@@ -187,17 +179,19 @@ def _enter_graph(inputs: Any, options: Any, group: "Group | None", name: str | N
         return eagerly(inputs, options, group, name)
     _record_as_one_node()
     return batch_norm_node(
-        (*inputs,), (*options,), None if group is None else group.group_name, name
+        (*inputs,), (*options,), None if group is None else groups.name_of(group), name
     )
 
 
 @run_while_tracing
 def _record_as_one_node() -> None:
     allow_in_graph(batch_norm_node)
+    if not is_our_capture():
+        names.expect_graph()
 
 
 def batch_norm_node(
     inputs: tuple[Any, ...], options: tuple[Any, ...], group: str | None, name: str | None
 ) -> Tensor:
-    resolved = None if group is None else group_named(group)
+    resolved = None if group is None else groups.named(group)
     return batch_norm(inputs, options, resolved, name)

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from .._exchange import debug, groups
+from .._exchange import debug, groups, names
 from .._torch.dynamo import announce_call
 from .._torch.leaves import is_traced_inside_a_model, record_call
-from .._torch.modules import tables
+from .._torch.modules import own_attribute, tables
 from .._torch.tracing import needs_torch_ops
+from . import masking, notes
 from .checks import as_number, check_settings
 from .functional import batch_norm
 from .stays import is_local, without_flag
@@ -38,10 +39,11 @@ class SyncBatchNorm(nn.BatchNorm2d):
     process_group: Any = None
     inplace = False
     skip_nonfinite = False
-    _name: str | None = None  # Its name in the model, for debug mode.
+    _name: str | None = None  # Its name in the model.
     _origin: type[nn.Module] | None = None  # What it was before conversion.
     _last_dims: int | None = None
     _stay: Any = None  # Set inside `syncnorm.local`.
+    _masks: Any = None  # Set by `syncnorm.masked`.
     _fusion: Any = None  # Set by fuse_activations.
     # Of its last call: the activation, whether it took a residual, and why it took no more.
     _last_run: tuple[str | None, bool, str | None] | None = None
@@ -93,16 +95,13 @@ class SyncBatchNorm(nn.BatchNorm2d):
         output = run_layer(self, input, residual, activation, negative_slope, mask)
         if is_dynamo_compiling():
             if self._fusion is not None:
-                announce_call(self, output)
+                announce_call(self, output, notes.tell_fusion)
         elif isinstance(output, Tensor):
             state = self.__dict__
             state["_last_run"] = activation, residual is not None, None
             if self._origin is None:
                 state["_last_dims"] = output.dim()
         return output
-
-    def _was_traced(self, node: Any, add_pass: Any) -> None:
-        self._fusion.mark(self, node, add_pass)
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -134,6 +133,9 @@ class SyncBatchNorm(nn.BatchNorm2d):
     def _lasting_state(self) -> dict[str, Any]:
         state = without_flag(nn.Module.__getstate__(self))
         state.pop("_last_run", None)
+        state.pop(masking.ATTRIBUTE, None)
+        if self._fusion is not None and not self._fusion.lasts:
+            del state["_fusion"]
         return state
 
     def __getstate__(self) -> dict[str, Any]:
@@ -160,6 +162,9 @@ class SyncBatchNorm(nn.BatchNorm2d):
         memo[id(self.process_group)] = self.process_group  # The copy shares the group.
         twin.__setstate__(copy.deepcopy(self._lasting_state(), memo))
         return twin
+
+
+names.classes.add(SyncBatchNorm)
 
 
 def _ours(cls: Any) -> Any:
@@ -198,6 +203,8 @@ def run_layer(
         extras = {} if residual is None and activation is None else extras
         extras |= {} if mask is None else {"mask": mask}
         return record_call(layer, SyncBatchNorm.forward, run_layer, input, **extras)
+    if mask is None and (holder := own_attribute(layer, masking.ATTRIBUTE)) is not None:
+        mask = masking.mask_for(holder, input)
     (parameters, buffers), training = tables(layer), layer.training
     weight = parameters["weight"] if "weight" in parameters else layer.weight
     bias = parameters["bias"] if "bias" in parameters else layer.bias
@@ -218,8 +225,11 @@ def run_layer(
         own.skip_nonfinite,
     )  # fmt: skip
     group = groups.resolve(layer.process_group) if training and not is_local(layer) else None
-    # Read only in debug mode, or torch.compile would make a graph for each name.
-    name = None if debug.watcher is None else getattr(layer, "_name", None)
+    name = None
+    if group is not None and not is_dynamo_compiling():
+        name = layer.__dict__.get("_name") or names.name_of(layer)
+    elif group is not None and debug.watcher is not None:  # Or each name would get its own graph.
+        name = getattr(layer, "_name", None)
     return batch_norm(inputs, options, group, name)
 
 

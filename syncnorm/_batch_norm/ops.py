@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, float64
 
 from .._backend import on_device_of
-from .._exchange.choice import exchange_of
+from .._exchange import groups
+from .._exchange.choice import aim_alias, exchange_of
 from .._exchange.exchange import Exchange
-from .._exchange.names import address
+from .._exchange.names import identify, name_by_weight
 from .._gate import has_strides, strided
 from .._plan_cache import PlanCache
 from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
-from .._torch.distributed import group_named
 from .._torch.inductor import rewrite_graphs_with
-from . import layout, merging
+from .._torch.tensors import is_traced
+from . import layout, masking, merging
 from .call import RUNNING, Inputs, LocalGradients, Needs, Options, Saved, Spec
 from .plan import EagerPlan, Plan, prepare, write_back
 from .repeats import counted_once
@@ -44,18 +45,21 @@ def _fake_sums(input: Tensor) -> Tensor:
 
 
 def _run_local_stats(
-    input: Tensor, mask: Tensor | None, rough: Tensor | None, layer: Tensor | None
+    input: Tensor, mask: Tensor | None, rough: Tensor | None, *rest: Any
 ) -> Tensor:
-    """`layer` keeps the compiler from giving two layers with one input a single all-reduce, which
-    a rank that runs eagerly would not."""
+    """The layer's own tensors keep the compiler from giving two layers with one input a single
+    all-reduce, which a rank that runs eagerly would not. In a graph, that goes to `alias`."""
+    weight, _, alias = rest
     with on_device_of(input):
         plan, inputs = _admit(Inputs(input, mask=mask), _SUMS_ONLY, False)
+        if alias is not None:
+            aim_alias(alias, plan.device, name_by_weight(weight))
         return plan.steps.local_stats(inputs, rough)
 
 
 local_stats = define(
     "local_stats",
-    "(Tensor input, Tensor? mask, Tensor? rough, Tensor? layer) -> Tensor",
+    f"(Tensor input, {optional_tensors(['mask', 'rough', 'weight', 'own'])}, str? alias) -> Tensor",
     _run_local_stats,
     lambda input, *_: _fake_sums(input),
 )
@@ -66,13 +70,16 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     empty tensor stands for a result that is absent."""
     *tensors, sums, group, _, text, for_backward = arguments
     given, options = Inputs(*tensors), _options(text)
+    if masking.recent:
+        masking.check_graphs_masks()
     if options.training:
         given = counted_once(given, options, sums is not None or group is not None)
     with on_device_of(given.input):
         plan, inputs = _admit(given, options, for_backward)
         if sums is None:
-            exchange = None if group is None else exchange_of(group_named(group), plan.device)
-            output, *saved, statistics = plan.forward(inputs, exchange, address(inputs.own))
+            name = None if group is None else name_by_weight(given.weight)
+            exchange = group and exchange_of(groups.named(group), plan.device, name)
+            output, *saved, statistics = plan.forward(inputs, exchange, identify(name, inputs.own))
             bits = Saved(*saved).open_bits
         else:
             if inputs.num_batches_tracked is not None:
@@ -114,17 +121,18 @@ forward, forward_updating = (
     _define_forward("forward_updating", RUNNING),
 )
 
-# Every backward op starts with these arguments. `gives_g` is the spec's.
+# Every backward op starts with these arguments. `gives_g` is the spec's, and `name` the layer's, if
+# the call knows it.
 _BACKWARD = (
     f"Tensor gradient, {optional_tensors(Saved._fields)}, Tensor statistics, str options, "
-    "bool gives_g"
+    "bool gives_g, str? name"
 )
-_SAVED, _STATISTICS, _OPTIONS, _GIVES_G, _OWN = slice(1, 8), 8, 9, 10, 11
+_SAVED, _STATISTICS, _OPTIONS, _GIVES_G, _NAME, _OWN = slice(1, 8), 8, 9, 10, 11, 12
 
 
 def _admit_backward(arguments: tuple[Any, ...]) -> tuple[EagerPlan, Tensor, Saved, Tensor]:
     tensors, saved = arguments[:_STATISTICS], Saved(*arguments[_SAVED])
-    statistics, key = arguments[_STATISTICS], arguments[_OPTIONS:_OWN]
+    statistics, key = arguments[_STATISTICS], arguments[_OPTIONS:_NAME]
     for plan in _backward_plans.alike(tensors, key):
         if plan.backward_gate.knows(tensors):
             return plan, tensors[0], saved, statistics
@@ -136,11 +144,16 @@ def _admit_backward(arguments: tuple[Any, ...]) -> tuple[EagerPlan, Tensor, Save
     return plan, gradient, saved, statistics
 
 
+def _layer(arguments: tuple[Any, ...]) -> int:
+    weight = Saved(*arguments[_SAVED]).weight
+    return identify(arguments[_NAME] or name_by_weight(weight), weight)
+
+
 def _run_backward_stats(*arguments: Any) -> list[Tensor]:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        needs = _needs(arguments[_OWN])
-        return present(plan.steps.backward_stats(gradient, saved, statistics, needs))
+        needs, layer = _needs(arguments[_OWN]), _layer(arguments)
+        return present(plan.steps.backward_stats(gradient, saved, statistics, needs, layer))
 
 
 def _fake_backward_stats(*arguments: Any) -> list[Tensor]:
@@ -161,7 +174,8 @@ backward_stats = define(
 def _run_backward_data(*arguments: Any) -> Tensor:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        return plan.steps.backward_data(gradient, saved, statistics, arguments[_OWN])
+        sums, layer = arguments[_OWN], _layer(arguments)
+        return plan.steps.backward_data(gradient, saved, statistics, sums, layer)
 
 
 def _fake_backward_data(*arguments: Any) -> Tensor:
@@ -182,9 +196,9 @@ def _run_backward(*arguments: Any) -> list[Tensor]:
     needs = _needs(text)._replace(input=needs_input, residual=True)
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        exchange = exchange_of(group_named(group), plan.device)
+        exchange = exchange_of(groups.named(group), plan.device)
         grad_input, *parameters, g, sums = plan.backward(
-            gradient, saved, statistics, needs, exchange, address(saved.weight)
+            gradient, saved, statistics, needs, exchange, _layer(arguments)
         )
     return present([sums, *parameters, None if g is gradient else g, grad_input])
 
@@ -206,13 +220,14 @@ after = define(
 
 
 class _OpSteps:
-    def __init__(self, spec: Spec, is_synchronised: bool) -> None:
-        self.spec, self.options, self.is_synchronised = spec, encode(spec.options), is_synchronised
+    def __init__(self, spec: Spec, alias: str | None, name: str | None) -> None:
+        self.spec, self.options, self.alias, self.name = spec, encode(spec.options), alias, name
 
     def local_stats(self, inputs: Inputs, rough: Tensor | None) -> Any:
         """With no collective in between, the second op takes both steps."""
-        if self.is_synchronised:
-            return local_stats(inputs.input, inputs.mask, rough, inputs.own)
+        if self.alias is not None:
+            alias = self.alias if is_traced(inputs.input) else None
+            return local_stats(inputs.input, inputs.mask, rough, inputs.weight, inputs.own, alias)
 
     def affine(
         self, inputs: Inputs, sums: Tensor | None
@@ -229,10 +244,11 @@ class _OpSteps:
         saved: Saved,
         statistics: Tensor,
         needs: Needs,
+        _: int,
     ) -> LocalGradients:
         gives_g = self.spec.gives_g
         results = backward_stats(
-            grad_output, *saved, statistics, self.options, gives_g, encode(needs)
+            grad_output, *saved, statistics, self.options, gives_g, self.name, encode(needs)
         )
         return LocalGradients(*spread(results, (True, needs.weight, needs.bias, gives_g)))
 
@@ -242,16 +258,22 @@ class _OpSteps:
         saved: Saved,
         statistics: Tensor,
         sums: Tensor | None,
+        _: int,
     ) -> Tensor:
-        return backward_data(gradient, *saved, statistics, self.options, self.spec.gives_g, sums)
+        constants = self.options, self.spec.gives_g, self.name
+        return backward_data(gradient, *saved, statistics, *constants, sums)
+
+    def finish(self, sums: Tensor, _: int) -> None:
+        """No ticket is open, and the marks of such a layer go unread."""
 
 
 class TracedPlan(Plan):
     """A plan whose steps are the ops. Each op has an eager plan, and its gate, inside."""
 
-    def __init__(self, spec: Spec, is_synchronised: bool) -> None:
-        self.spec, self.steps = spec, _OpSteps(spec, is_synchronised)
-        for first_step in (local_stats, backward_stats) if is_synchronised else ():
+    def __init__(self, spec: Spec, alias: str | None, name: str | None) -> None:
+        """`alias` is that of the group, if there is one."""
+        self.spec, self.steps = spec, _OpSteps(spec, alias, name)
+        for first_step in () if alias is None else (local_stats, backward_stats):
             rewrite_graphs_with(first_step, merging.merge)
 
     def admit_backward(self, grad_output: Tensor, saved: Saved) -> tuple[Tensor, Saved]:

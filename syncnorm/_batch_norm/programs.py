@@ -32,9 +32,6 @@ class _EmittedExchange:
         self._builder.all_reduce(sums, direction)
         return sums
 
-    def write_ticket(self, direction: int) -> None:
-        self._builder.call_python(lambda exchange: exchange and exchange.write_ticket(direction))
-
 
 def _inputs(builder: Builder) -> Inputs:
     return Inputs(*builder.slots(len(Inputs._fields)))
@@ -65,12 +62,12 @@ def _forward_step(
 
 
 def _backward_stats(builder: Builder, driver: Any, kind: Spec, needs: Needs) -> Sequence[Any]:
-    return _steps(builder, driver, kind).backward_stats(*_backward_arguments(builder), needs)
+    return _steps(builder, driver, kind).backward_stats(*_backward_arguments(builder), needs, 0)
 
 
 def _backward_data(builder: Builder, driver: Any, kind: Spec) -> Sequence[Any]:
     arguments = *_backward_arguments(builder), *builder.slots(1)
-    return [_steps(builder, driver, kind).backward_data(*arguments)]
+    return [_steps(builder, driver, kind).backward_data(*arguments, 0)]
 
 
 class SingleSteps:
@@ -86,11 +83,15 @@ class SingleSteps:
         return self._run(_forward_step, (False, sums is not None), (*inputs, sums))
 
     def backward_stats(
-        self, gradient: Tensor, saved: Saved, statistics: Tensor, needs: Needs
+        self, gradient: Tensor, saved: Saved, statistics: Tensor, needs: Needs, layer: int
     ) -> LocalGradients:
-        return LocalGradients(*self._run(_backward_stats, (needs,), (gradient, *saved, statistics)))
+        tensors = gradient, *saved, statistics
+        return LocalGradients(*self._run(_backward_stats, (needs,), tensors, None, layer))
 
     def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None
+        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, layer: int
     ) -> Tensor:
-        return self._run(_backward_data, (), (gradient, *saved, statistics, sums))[0]
+        return self._run(_backward_data, (), (gradient, *saved, statistics, sums), None, layer)[0]
+
+    def finish(self, sums: Tensor, layer: int) -> None:
+        raise NotImplementedError("only a whole direction has a ticket to close")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, float64
 
 from .._checks import accumulator
+from .._exchange import mismatch
 from . import layout
 from .activations import ACTIVATIONS, activate
 from .call import (
@@ -197,10 +198,12 @@ class ReferenceSteps:
         saved: Saved,
         statistics: Tensor,
         needs: Needs,
+        layer: int,
     ) -> LocalGradients:
         values, weight, bias = saved.values, saved.weight, saved.bias
         channels = _Channels(values, statistics, saved, self.spec)
         sums, total, products = _new_sums(values, None)
+        sums[-1] = mismatch.mark(layer)
         whole_g, of_sum = self._empty() if self.spec.gives_g else None, []
         if whole_g is not None:
             extra = (
@@ -228,10 +231,12 @@ class ReferenceSteps:
         saved: Saved,
         statistics: Tensor,
         sums: Tensor | None,
+        layer: int,
     ) -> Tensor:
         values = saved.values
         channels = _Channels(values, statistics, saved, self.spec)
         if sums is not None:
+            self.finish(sums, layer)
             mean_g, mean_product = (sums[:-1] / statistics[-1]).view(2, -1)
             slope = mean_product * channels.unit
             constant = _column(mean_g - channels.remainder * slope, values)
@@ -246,3 +251,6 @@ class ReferenceSteps:
             if valid is not None:
                 dx.masked_fill_(~valid, 0)
         return grad_input
+
+    def finish(self, sums: Tensor, layer: int) -> None:
+        mismatch.check(float(sums[-1]), layer)

@@ -6,6 +6,7 @@ ahead of another, so the store never grows.
 
 import json
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,28 +15,12 @@ from weakref import WeakKeyDictionary
 from .. import _settings
 from .._checks import LARGEST, check_number
 from .._torch.distributed import store_of
-from . import groups
+from . import groups, names
 from .groups import Group
+from .stalls import CAUSES, RankMismatchError
 
 DEFAULT_TIMEOUT = 30.0
 _LONGEST_PAUSE = 0.05  # Seconds between looks: load on the store against delay.
-
-CAUSES = """\
-The usual causes:
-- Only some ranks run this pass, as when rank 0 validates in training mode. Call model.eval(), \
-or run a copy of the model, without its DDP wrapper, inside `with syncnorm.local(copy):`.
-- The ranks take different branches. Run each layer on every rank, on an empty batch if need be.
-- One rank has run out of data. Use DDP.join(throw_on_early_termination=True), or give all ranks \
-the same number of batches.
-- One rank is in eval mode while the others train.
-- One rank skips backward, as after a loss that is not finite. Skip it on all ranks or on none.
-- A rank is slower than the timeout allows, or has died."""
-
-
-class RankMismatchError(RuntimeError):
-    """The ranks are not at the same collective. The message says which rank is where."""
-
-    __module__ = "syncnorm"
 
 
 class _Entry(NamedTuple):
@@ -114,10 +99,12 @@ class Watcher:
         self.timeout = timeout
 
     def __call__(self, group: Group, layer: str | None, direction: str, channels: int) -> None:
-        name = "an unnamed layer" if layer is None else f"layer {layer!r}"
-        self.meet(group, f"{name}, {direction}, {channels} channels")
+        self.meet(group, f"{names.called(layer)}, {direction}, {channels} channels")
 
     def meet(self, group: Group, place: str) -> None:
+        if store_of(group) is None:
+            warnings.warn("debug mode cannot check a group that has no store", stacklevel=1)
+            return
         try:
             _Meeting(group, place).hold(self.timeout)
         except groups.STORE_ERRORS as error:

@@ -4,26 +4,19 @@ import weakref
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.cuda import is_current_stream_capturing
 
 from .._backend import cuda_backend
 from .._torch import cuda
-from . import debug
+from . import attendance, mismatch, names, stalls, timeouts
 from .groups import Group
-from .names import DIRECTIONS
 from .watchdog import Watch
 
-CLOSED, FORWARD, BACKWARD, DOUBLE_BACKWARD = range(len(DIRECTIONS))
-
-
-class UnavailableError(Exception):
-    """Why an exchange cannot be used."""
+CLOSED, FORWARD, BACKWARD, DOUBLE_BACKWARD, BROADCAST = range(len(names.DIRECTIONS))
 
 
 class Exchange:
-    """For one group on one device, through the process group.
-
-    `layer` is always the address of one of the layer's tensors, by which `names` can find it.
-    """
+    """For one group on one device, through the process group. `layer` is explained in `names`."""
 
     name = "torch"
     obstacle = ""  # What kept the exchange that was asked for from being used.
@@ -39,15 +32,22 @@ class Exchange:
 
     def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
         """Returns the total. It may be `sums` itself, overwritten."""
-        dist.all_reduce(sums, group=self.group)
+        timeouts.pass_on(self.group)
+        with stalls.explained(lambda: names.describe(layer, direction, sums.numel() // 2)):
+            dist.all_reduce(sums, group=self.group)
         return sums
 
     def slot(self) -> int:
-        """Where the kernels around the exchange write their ticket for the watchdog, or 0."""
-        if self.watch is None:
-            return 0
+        """Before each direction on a GPU: where its kernels write the watchdog's ticket, or 0."""
+        if mismatch.word.value:
+            mismatch.poll()
+        return 0 if self.watch is None else self._slot_in(self.watch)
+
+    def _slot_in(self, watch: Watch) -> int:
         stream = cuda.current_stream(self.device)
-        return self.watch.slots.get(stream) or self.watch.new_slot(stream)
+        if stream and is_current_stream_capturing():
+            attendance.note_capture(stream)
+        return watch.slots.get(stream) or watch.new_slot(stream)
 
     def open(self) -> tuple[int, int, int]:
         """For the C++ interpreter, before each direction: the slot, and if it may call
@@ -57,7 +57,8 @@ class Exchange:
 
     def write_ticket(self, direction: int, layer: int = 0, channels: int = 0) -> None:
         """By a kernel of its own, where no step stands beside the exchange."""
-        if slot := self.slot():
+        if self.watch is not None:
+            slot = self._slot_in(self.watch)
             cuda_backend("exchange.tickets").write(self.device, slot, layer, direction, channels)
 
     def abandon(self) -> None:
@@ -72,16 +73,3 @@ class Exchange:
             return self.all_reduce(sums, direction, layer)
         finally:
             self.write_ticket(CLOSED)
-
-
-class CheckedExchange(Exchange):
-    """In debug mode: the ranks compare where they are, and then use the group's exchange."""
-
-    def __init__(self, inner: Exchange, layer_name: str | None) -> None:
-        super().__init__(inner.group, inner.device, inner.watch)
-        self._inner, self._layer_name = inner, layer_name
-
-    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
-        if debug.watcher is not None:
-            debug.watcher(self.group, self._layer_name, DIRECTIONS[direction], sums.numel() // 2)
-        return self._inner.all_reduce(sums, direction, layer)

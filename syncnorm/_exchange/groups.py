@@ -1,25 +1,30 @@
-"""Which group a layer synchronises over."""
+"""Which group a layer asks for. `members` finds the one that then carries its sums."""
 
 from typing import Any, TypeAlias
 
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
+from .._torch.distributed import group_named
+
 Group: TypeAlias = "dist.ProcessGroup"
+DEFAULT = "default"  # What a layer without a group of its own asks for.
+Asked: TypeAlias = "dist.ProcessGroup | str"
+CPU = -1  # As a device's index.
 
 _AVAILABLE = dist.is_available()
 STORE_ERRORS = (dist.DistStoreError, dist.DistNetworkError) if _AVAILABLE else ()
 
 
-def resolve(process_group: Any) -> "Group | None":
-    """The group to all-reduce over, or None for a local batch norm."""
+def resolve(process_group: Any) -> "Asked | None":
+    """None for a local batch norm."""
     if process_group is None:
         # Reading WORLD makes torch.compile compile again once there is one. In torch 2.11 it
         # cannot tell that it is None.
         world = dist.group.WORLD if _AVAILABLE else None
         if world is None or (is_dynamo_compiling() and not dist.is_initialized()):
             return None
-        return world if world.size() > 1 else None
+        return DEFAULT if world.size() > 1 else None
     if isinstance(process_group, dist.ProcessGroup):
         return process_group
     if isinstance(process_group, tuple):
@@ -30,6 +35,33 @@ def resolve(process_group: Any) -> "Group | None":
             "that it is in, as dist.new_subgroups() does"
         )
     raise _wrong_type(process_group)
+
+
+def parent(asked: Asked) -> Group:
+    """The group that the user has made."""
+    group = dist.group.WORLD if isinstance(asked, str) else asked
+    if group is None:
+        raise RuntimeError("the default process group has been destroyed")
+    return group
+
+
+def is_alone(asked: "Asked | None") -> bool:
+    return asked is None or parent(asked).size() == 1
+
+
+def name_of(asked: Asked) -> str:
+    """A graph can hold a group's name, but not the group."""
+    return asked if isinstance(asked, str) else asked.group_name
+
+
+def alias(asked: Asked, device: int) -> str:
+    return f"syncnorm@{device}@{name_of(asked)}"
+
+
+def named(name: str) -> Asked:
+    """Undoes `name_of` and `alias`."""
+    name = name.rpartition("@")[2]
+    return DEFAULT if name == DEFAULT else group_named(name)
 
 
 def check_type(process_group: Any) -> None:

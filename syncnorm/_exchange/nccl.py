@@ -3,28 +3,28 @@
 Through torch, each call also makes a work object, events and a flight record.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
+import weakref
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._torch import cuda
-from .._torch.distributed import communicator_getter, nccl_backend
-from .exchange import Exchange, UnavailableError
+from .._torch.distributed import communicator_getter, is_set, nccl_backend
+from .ballot import UnavailableError
+from .exchange import Exchange
 from .groups import Group
 from .watchdog import Watch
 
 _FLOAT64, _SUM, _IN_PROGRESS = 8, 0, 7
 # torch does these around each call, so a job that asks for them must go through torch.
-_TORCH_FEATURES = "TORCH_NCCL_BLOCKING_WAIT", "TORCH_NCCL_NAN_CHECK"
-
-
-def is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true")
+_TORCH_FEATURES = "TORCH_NCCL_BLOCKING_WAIT", "TORCH_NCCL_NAN_CHECK", "TORCH_DIST_NAN_CHECK"
 
 
 @functools.cache
@@ -60,6 +60,16 @@ class NcclExchange(Exchange):
         # It is asked at each call, since it raises once the group is aborted or destroyed.
         self._communicator = communicator
         self._all_reduce = _library().ncclAllReduce
+        watch.find_failure = weakref.WeakMethod(self._failure)
+
+    def _failure(self) -> str:
+        """For the watchdog's thread. NCCL reports a fault of the network only if it is asked."""
+        state = c_int()
+        with contextlib.suppress(RuntimeError), torch.cuda.device(self.device):  # Aborted.
+            if communicator := self._is_under_way and self._communicator():
+                _library().ncclCommGetAsyncError(c_void_p(communicator), byref(state))
+        is_well = state.value in (0, _IN_PROGRESS)
+        return "" if is_well else _library().ncclGetErrorString(state).decode()
 
     def open(self) -> tuple[int, int, int]:
         return self.slot(), self._address, self._communicator() if self._is_under_way else 0

@@ -2,77 +2,28 @@
 
 import contextlib
 import ctypes
-import json
 import socket
 import threading
 import weakref
-from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from .._backend import cuda_backend
-from .._torch.distributed import communicator_getter, store_of, timeout_of
-from . import groups, names
-from .debug import CAUSES, RankMismatchError
-from .exchange import Exchange, UnavailableError
+from .._torch.distributed import communicator_getter
+from . import names
+from .ballot import Ballot, UnavailableError
+from .exchange import Exchange
 from .groups import Group
+from .stalls import CAUSES, RankMismatchError
+from .timeouts import timeout_of
 from .watchdog import Watch
 
 _TRIAL_SECONDS = 10  # The ranks have just met, so only a broken link takes this long.
 _MARGIN_SECONDS = 10  # The kernel outwaits the watchdog, which ends the job before it gives up.
 _CLOSING_SECONDS = 2
 _MISMATCH, _TIMEOUT = 1, 2  # As the kernel numbers its faults.
-
-
-class Ballot:
-    """Rounds of messages among a group's ranks, through its store."""
-
-    def __init__(self, group: Group) -> None:
-        self._store, self._timeout = store_of(group), timeout_of(group)
-        self.rank, self.ranks = group.rank(), groups.ranks(group)
-        # A store can outlive a group, and serve a later one of the same name.
-        self._serial = self._store.add(f"syncnorm/ballots/{self.rank}", 1)
-
-    def _keys(self, step: str) -> list[str]:
-        return [f"syncnorm/{self._serial}/{step}/{member}" for member in range(len(self.ranks))]
-
-    def post(self, step: str, message: Any) -> None:
-        self._store.set(self._keys(step)[self.rank], json.dumps(message))
-
-    def has_everyone(self, step: str, seconds: float) -> bool:
-        with contextlib.suppress(RuntimeError):
-            if seconds:
-                self._store.wait(self._keys(step), timedelta(seconds=seconds))
-            return bool(self._store.check(self._keys(step)))
-        return False
-
-    def gather(self, step: str, message: Any) -> list[Any]:
-        self.post(step, message)
-        keys = self._keys(step)
-        if not self.has_everyone(step, self._timeout):
-            absent = [
-                r for r, k in zip(self.ranks, keys, strict=True) if not self._store.check([k])
-            ]
-            raise RankMismatchError(
-                f"syncnorm, on rank {self.ranks[self.rank]}: rank(s) {absent} did not reach the "
-                f"group's first layer within {self._timeout:g} s.\n{CAUSES}"
-            )
-        return [json.loads(value) for value in self._store.multi_get(keys)]
-
-    def agree(self, step: str, attempt: Callable[[], Any]) -> list[Any]:
-        """Each rank's result of `attempt`. If any rank's fails, all raise the same error."""
-        try:
-            message = {"result": attempt()}
-        except Exception as error:
-            message = {"objection": str(error) or type(error).__name__}
-        messages = self.gather(step, message)
-        for rank, each in zip(self.ranks, messages, strict=True):
-            if "objection" in each:
-                raise UnavailableError(f"on rank {rank}, {each['objection']}")
-        return [each["result"] for each in messages]
 
 
 def decline(group: Group, exchange: str) -> None:

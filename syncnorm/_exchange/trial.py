@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .choice import CPU, set_up
-from .exchange import FORWARD, UnavailableError
-from .groups import Group
+from .ballot import UnavailableError
+from .choice import set_up
+from .exchange import FORWARD
+from .groups import CPU, Group
 
 CHANNELS = 256
 _WIDTHS = 3, 129, 513, 4097, 9001

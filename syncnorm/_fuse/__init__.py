@@ -9,12 +9,15 @@ import warnings
 
 from torch import nn
 
+from .._batch_norm import notes
 from .._batch_norm.module import SyncBatchNorm
+from .._exchange.names import layers_of
 from .._torch.calls import restore_call
+from .._torch.modules import BatchNormBase
 from . import capture, scope
 from .report import fusion_report
 
-__all__ = ["fuse_activations", "fusion_report", "unfuse"]
+__all__ = ["fuse_activations", "fuse_for_now", "fusion_report", "unfuse"]
 
 
 def fuse_activations(module: nn.Module) -> nn.Module:
@@ -25,17 +28,26 @@ def fuse_activations(module: nn.Module) -> nn.Module:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, not {type(module).__name__}")
-    norms = [each for each in module.modules() if isinstance(each, SyncBatchNorm)]
-    if not norms:
-        warnings.warn(
-            "fuse_activations found no syncnorm.SyncBatchNorm: call convert_sync_batchnorm first",
-            stacklevel=2,
-        )
-        return module
+    if norms := layers_of(module).values():  # A copy of torch's layer could not be told.
+        return _fuse(module, capture.Fusion(all(isinstance(n, SyncBatchNorm) for n in norms)))
+    warnings.warn(
+        "fuse_activations found no syncnorm.SyncBatchNorm: call convert_sync_batchnorm first",
+        stacklevel=2,
+    )
+    return module
+
+
+def fuse_for_now(module: nn.Module) -> nn.Module:
+    """Copies and pickles of the model show no trace of it."""
+    return _fuse(module, capture.Fusion(lasts=False))
+
+
+def _fuse(module: nn.Module, fusion: capture.Fusion) -> nn.Module:
     unfuse(module)
-    fusion, blocks = capture.Fusion(), scope.blocks_to_capture(module)
-    for norm in norms:
-        norm._fusion = fusion
+    blocks = scope.blocks_to_capture(module)
+    for norm in layers_of(module).values():
+        notes.of(norm)["_fusion"] = fusion
+        notes.is_used |= not isinstance(norm, SyncBatchNorm)
     for block in {*blocks, module}:
         capture.Capture(block, fusion, block in blocks, block is module)
     return module
@@ -44,5 +56,5 @@ def fuse_activations(module: nn.Module) -> nn.Module:
 def unfuse(module: nn.Module) -> None:
     for each in module.modules():
         restore_call(each)
-        if isinstance(each, SyncBatchNorm):
-            vars(each).pop("_fusion", None)
+        if isinstance(each, BatchNormBase):
+            notes.of(each).pop("_fusion", None)

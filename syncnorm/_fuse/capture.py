@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from .._batch_norm import masking
 from .._batch_norm.module import SyncBatchNorm
 from .._torch import calls, dynamo
 from .._torch.autograd import has_saved_tensor_hooks
@@ -27,19 +28,20 @@ _CHECKPOINTED = (
 class Fusion:
     """What the blocks and layers of one fused model share."""
 
-    def __init__(self) -> None:
+    def __init__(self, lasts: bool = True) -> None:
+        self.lasts = lasts  # Whether copies and pickles of the model are fused too.
         self.has_warned = self.has_run = False
         self.obstacles: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, ()
 
-    def mark(self, layer: SyncBatchNorm, node: fx.Node, add_pass: Callable[..., None]) -> None:
+    def mark(self, layer: nn.Module, node: fx.Node, add_pass: Callable[..., None]) -> None:
         """Called while Dynamo traces a layer, for us or for the user's own torch.compile."""
         from . import nodes, patterns
 
         node.meta[nodes.LAYER] = weakref.ref(layer)
-        if layer._origin is None:
+        if isinstance(layer, SyncBatchNorm) and layer._origin is None:
             layer._last_dims = dynamo.example(node).dim()
         if not dynamo.is_our_capture():
             add_pass(patterns.fuse_for_compiler)
@@ -60,7 +62,7 @@ class Capture(calls.CallOverride):
         self._fusion, self._captures, self._is_model = fusion, captures, is_model
         self._obstacle: str | None = None  # The last that the block's norms have been told of.
         if block is not None:
-            calls.override_call(block, self)
+            calls.override_call(block, self, fusion.lasts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         block, cls = self._block(), type(self._block())
@@ -80,6 +82,9 @@ class Capture(calls.CallOverride):
         if not is_unwatched() or has_global_hooks() or has_function_modes():
             self._note(_WATCHED, block)
             return calls.call_with_hooks(block, None, args, kwargs)
+        if masking.is_other_second_pass():  # A graph reads the masks that are in force.
+            with masking.first_passes_masks():
+                return self.intercept(block, args, kwargs)
         if not self._captures or "forward" in vars(block):
             result = calls.call_with_hooks(block, None, args, kwargs)
         elif has_saved_tensor_hooks():

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from .._batch_norm.call import Options
 from .._batch_norm.functional import batch_norm, batch_norm_node
-from .._torch.distributed import group_named
+from .._exchange import groups, names
 from . import nodes, patterns, report
 
 
@@ -15,9 +15,10 @@ def compile_graph(module: fx.GraphModule) -> Callable[..., Any]:
     for node in module.graph.nodes:
         if not nodes.is_accepted(node):
             raise NotImplementedError(f"its graph has {nodes.describe(node)}")
+    layers = {node: node.meta.get(nodes.LAYER) for node in module.graph.nodes}
     outcomes = patterns.fuse(module.graph)
     report.log(outcomes)
-    _bind_options(module.graph)
+    _bind_options(module.graph, layers)
     module.recompile()
 
     def run(*tensors: Any) -> Any:
@@ -27,17 +28,19 @@ def compile_graph(module: fx.GraphModule) -> Callable[..., Any]:
     return run
 
 
-def _bind_options(graph: fx.Graph) -> None:
+def _bind_options(graph: fx.Graph, layers: dict[fx.Node, Any]) -> None:
     """Makes each norm's options once, and finds each group once a run, not once a layer."""
-    groups: dict[str | None, fx.Node | None] = {None: None}
+    found: dict[str | None, fx.Node | None] = {None: None}
     for node in graph.find_nodes(op="call_function", target=batch_norm_node):
         inputs, options, group, name = node.args
+        if group is not None and (layer := layers[node] and layers[node]()) is not None:
+            node.update_arg(3, name := names.name_of(layer))
         if any(isinstance(value, fx.Node) for value in options):
             continue
-        if group not in groups:
+        if group not in found:
             with graph.inserting_before(node):
-                groups[group] = graph.call_function(group_named, (group,))
-        node.target, node.args = _bound(Options(*options), name), (groups[group], *inputs)
+                found[group] = graph.call_function(groups.named, (group,))
+        node.target, node.args = _bound(Options(*options), name), (found[group], *inputs)
 
 
 def _bound(options: Options, name: str | None) -> Callable[..., Tensor]:

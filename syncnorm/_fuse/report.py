@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._batch_norm.module import SyncBatchNorm
+from .._batch_norm import notes
+from .._exchange.names import layers_of
 
 _log = logging.getLogger("syncnorm")
 
@@ -25,21 +26,20 @@ def fusion_report(model: nn.Module) -> dict[str, str]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    return {
-        name: _describe(layer)
-        for name, layer in model.named_modules()
-        if isinstance(layer, SyncBatchNorm) and layer._last_run is not None
-    }
+    return {name: _describe(layer) for name, layer in layers_of(model).items() if _last_run(layer)}
 
 
-def _describe(layer: SyncBatchNorm) -> str:
-    assert layer._last_run is not None
-    activation, has_residual, reason = layer._last_run
+def _last_run(layer: nn.Module) -> Any:
+    return notes.of(layer).get("_last_run")
+
+
+def _describe(layer: nn.Module) -> str:
+    activation, has_residual, reason = _last_run(layer)
     if fused := ["add"] * has_residual + ([activation] if activation else []):
         return f"fused: {', '.join(fused)}"
-    if layer._fusion is None:
+    if (fusion := notes.of(layer).get("_fusion")) is None:
         return "not fused: fuse_activations has not been called"
-    obstacle = layer._fusion.obstacles.get(layer)
+    obstacle = fusion.obstacles.get(layer)
     if reason == NOTHING_FOLLOWS and obstacle:
         return f"not fused: {reason}, and {obstacle}"
     return f"not fused: {reason or obstacle or 'it ran outside the blocks that are captured'}"
@@ -47,8 +47,7 @@ def _describe(layer: SyncBatchNorm) -> str:
 
 def has_uncaptured_norm(block: nn.Module) -> bool:
     """Whether one of its norms has last run alone, and outside every graph."""
-    norms = [layer for layer in block.modules() if isinstance(layer, SyncBatchNorm)]
-    return any(layer._last_run == (None, False, None) for layer in norms)
+    return any(_last_run(layer) == (None, False, None) for layer in layers_of(block).values())
 
 
 def is_nothing_fused(model: nn.Module) -> bool:
@@ -58,7 +57,7 @@ def is_nothing_fused(model: nn.Module) -> bool:
 def record(outcomes: Iterable[Outcome]) -> None:
     for reference, run in outcomes:
         if (layer := reference()) is not None:
-            layer.__dict__["_last_run"] = run
+            notes.of(layer)["_last_run"] = run
 
 
 def log(outcomes: list[Outcome]) -> None:
@@ -66,4 +65,4 @@ def log(outcomes: list[Outcome]) -> None:
     for outcome in outcomes:
         record([outcome])
         if (layer := outcome.layer()) is not None:
-            _log.info("%s: %s", layer._name or "a layer", _describe(layer))
+            _log.info("%s: %s", vars(layer).get("_name") or "a layer", _describe(layer))

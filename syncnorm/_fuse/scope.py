@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .._batch_norm.module import SyncBatchNorm
+from .._exchange import names
 
 # A norm's add and activation are in the forward that calls it, or in that one's caller.
 _REACH = 2
@@ -28,7 +28,7 @@ def blocks_to_capture(model: nn.Module) -> set[nn.Module]:
     summaries: dict[nn.Module, _Summary] = {}
 
     def summarise(module: nn.Module) -> _Summary:
-        if isinstance(module, SyncBatchNorm):
+        if isinstance(module, tuple(names.classes)):
             return _Summary(0, 0, False, False)
         if module in summaries:
             return summaries[module]

@@ -20,7 +20,7 @@ from .replace import DROPPED, Change, describe, replace_layers
 _PLAIN_BY_DIMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 OUR_ATTRIBUTES = (
     "process_group", "inplace", "skip_nonfinite", "_name", "_origin", "_last_dims", "_stay",
-    "_fusion", "_last_run",
+    "_fusion", "_last_run", "_masks",
 )  # fmt: skip
 _TIMM_FORWARDS = ("BatchNormAct2d.forward", "SyncBatchNormAct.forward")
 
@@ -59,7 +59,8 @@ def convert_sync_batchnorm(
         )
     for name, layer in module.named_modules():
         if isinstance(layer, SyncBatchNorm):
-            layer._name = name or None
+            if name:
+                layer._name = name
             layer.skip_nonfinite |= bool(skip_nonfinite)
             if process_group is not None:
                 layer.process_group = process_group

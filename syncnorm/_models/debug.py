@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._batch_norm.module import SyncBatchNorm
 from .._exchange import debug as meetings
-from .._torch.distributed import is_joining
+from .._exchange.names import layers_of
+from .._torch.ddp import is_joining
 
 
 @contextmanager
@@ -23,11 +23,7 @@ def debug(model: nn.Module, timeout: float = meetings.DEFAULT_TIMEOUT) -> Iterat
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     watcher = meetings.Watcher(timeout)
     named = model.module if isinstance(model, DistributedDataParallel) else model
-    layers = {
-        name: m
-        for name, m in named.named_modules()
-        if isinstance(m, (SyncBatchNorm, nn.SyncBatchNorm))
-    }
+    layers = layers_of(named)
 
     # DDP's own broadcast comes first in a forward pass, and on gloo would hang unexplained.
     @torch.compiler.disable
@@ -38,9 +34,10 @@ def debug(model: nn.Module, timeout: float = meetings.DEFAULT_TIMEOUT) -> Iterat
 
     with ExitStack() as undo:
         for name, layer in layers.items():
-            before = vars(layer).get("_name")
-            undo.callback(vars(layer).update, _name=before)
-            vars(layer)["_name"] = name or before
+            if "_name" in vars(layer):
+                undo.callback(vars(layer).update, _name=vars(layer)["_name"])
+            if name:
+                vars(layer)["_name"] = name
         if named is not model and layers:
             undo.enter_context(model.register_forward_pre_hook(before_broadcast))
         undo.callback(setattr, meetings, "watcher", meetings.watcher)

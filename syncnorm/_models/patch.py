@@ -1,66 +1,137 @@
 """Gives `nn.SyncBatchNorm` our forward. The class stays the one that other libraries know."""
 
 import contextlib
+import functools
 import os
+import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
+from .._batch_norm import notes
 from .._batch_norm.module import run_layer
-from .._exchange import debug, names
-from .._torch.distributed import DDP_CPU_CHECK
+from .._exchange import names
+from .._fuse import fuse_for_now, fusion_report, unfuse
+from .._torch import ddp as private
+from .._torch.calls import uncompiled
+from .._torch.dynamo import announce_call
+from .._torch.modules import BatchNormBase
 from .._torch.tracing import run_while_tracing
+from .join import watch_joins
 
 _torchs_forward = nn.SyncBatchNorm.forward
 _originals: dict[tuple[type, str], Any] = {}
 _marks: list[str] = []
+_fused: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_unreported: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_fuses = _is_launched = False
 
 
-def patch() -> None:
+def patch(*, fuse: bool = False) -> None:
     """Makes `nn.SyncBatchNorm`, and every subclass that calls its forward, run on our kernels.
 
-    It holds for layers that exist already too. Calling it again changes nothing.
+    It holds for layers that exist already too, and makes every DDP model `joinable`. With `fuse`,
+    a model also gets `fuse_activations` when DDP wraps it, though its copies and pickles do not.
+    Calling it again undoes nothing.
     """
-    replacements = {(nn.SyncBatchNorm, "forward"): forward}
-    if hasattr(DistributedDataParallel, DDP_CPU_CHECK):  # Our forward runs on the CPU too.
-        replacements[DistributedDataParallel, DDP_CPU_CHECK] = lambda *_: None  # type: ignore[index,assignment]
-    for (cls, name), replacement in replacements.items():
-        if (cls, name) not in _originals:
-            _originals[cls, name] = getattr(cls, name)
-            setattr(cls, name, replacement)
+    global _fuses
+    _fuses = _fuses or bool(fuse)
+    _replace(nn.SyncBatchNorm, "forward", lambda _: forward)
+    _replace(DistributedDataParallel, private.CPU_CHECK, lambda _: lambda *_: None)  # Ours can.
+    if _fuses or _is_launched:
+        _replace(DistributedDataParallel, "__init__", _then_take_model)
+        report = functools.partial(private.wrapped, around=_report_first_step)
+        _replace(DistributedDataParallel, private.END_OF_FORWARD, report)
+    names.classes.add(nn.SyncBatchNorm)
+    watch_joins()
+
+
+def _replace(cls: type, name: str, wrap: Callable[[Any], Any]) -> None:
+    if (cls, name) not in _originals and hasattr(cls, name):
+        _originals[cls, name] = getattr(cls, name)
+        setattr(cls, name, wrap(_originals[cls, name]))
 
 
 def unpatch() -> None:
     """Undoes `patch`. Calling it again changes nothing."""
+    global _fuses
+    _fuses = notes.is_used = False
+    while _fused:
+        unfuse(_fused.pop())
+    names.classes.discard(nn.SyncBatchNorm)
     while _originals:
         (cls, name), original = _originals.popitem()
         setattr(cls, name, original)
 
 
-def patch_for_launcher(mark: str) -> None:
-    """The file `mark` is removed when a layer first runs."""
+def patch_for_launcher(mark: str, fuse: bool) -> None:
+    """The file `mark` is removed when a layer first runs, or the user is told that none will."""
+    global _is_launched
     _marks.append(mark)
-    patch()
+    _is_launched = True
+    patch(fuse=fuse)
 
 
 @run_while_tracing
-def _note_use() -> None:
+def _remove_mark() -> None:
     while _marks:
         with contextlib.suppress(OSError):
             os.remove(_marks.pop())
 
 
 def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-    if isinstance(input, Tensor) and not (input.is_cuda or input.is_cpu):
+    if isinstance(input, Tensor) and input.device.type not in ("cuda", "cpu"):
         return _torchs_forward(self, input)  # torch also runs on other accelerators.
-    _note_use()
-    if debug.watcher is not None and not hasattr(self, "_name"):
-        torch.compiler.disable(names.name_layers)(self)
-    return run_layer(self, input)
+    _remove_mark()
+    output = run_layer(self, input)
+    if notes.is_used and is_dynamo_compiling():
+        announce_call(self, output, notes.tell_fusion)
+    elif notes.is_used:
+        notes.of(self)["_last_run"] = None, False, None
+    return output
 
 
 def is_torchs_forward(function: Any) -> bool:
     """Whether it is the forward of `nn.SyncBatchNorm`, patched or not."""
     return function in (forward, _torchs_forward, nn.SyncBatchNorm.forward)
+
+
+def _then_take_model(construct: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(construct)
+    def __init__(ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
+        construct(ddp, *args, **kwargs)
+        model = uncompiled(ddp.module)
+        if layers := names.layers_of(model):
+            _unreported.add(ddp)
+            if _fuses and not any(notes.of(layer).get("_fusion") for layer in layers.values()):
+                _fused.add(fuse_for_now(model))
+        elif _is_launched and (count := sum(isinstance(m, BatchNormBase) for m in model.modules())):
+            _remove_mark()
+            _say(
+                f"warning: DDP has wrapped a {type(model).__name__} with {count} batch norms, and "
+                "none is an nn.SyncBatchNorm, so syncnorm is not used for it. Is the script's own "
+                "switch for it on, such as --sync-bn or sync_batchnorm=True?"
+            )
+
+    return __init__
+
+
+def _report_first_step(ddp: Any, finish: Callable[[], Any]) -> Any:
+    if ddp in _unreported and ddp.training:
+        _unreported.discard(ddp)
+        _remove_mark()
+        model = uncompiled(ddp.module)
+        layers = {name for name, layer in names.layers_of(model).items() if layer.training}
+        fused = {name for name, line in fusion_report(model).items() if line.startswith("fused")}
+        _say(f"{len(layers)} layers are synchronised, and {len(fused & layers)} are fused")
+    return finish()
+
+
+def _say(message: str) -> None:
+    if dist.get_rank() == 0:
+        print(f"syncnorm: {message}", file=sys.stderr, flush=True)

@@ -244,7 +244,7 @@ class Program {
     State state{slots, {}, link, driver_->stream()};
     std::transform(slots.begin(), slots.end(), state.addresses.begin(), address_of);
     state.addresses[kTicket] = link.ticket;
-    state.addresses[kLayer] = link.exchange ? link.layer : 0;
+    state.addresses[kLayer] = link.layer;
     try {
       for (const Op& op : ops_) std::visit([&](const auto& each) { this->step(each, state); }, op);
     } catch (...) {

@@ -29,8 +29,7 @@ def run(
     rest = SLOTS - len(tensors)
     slots: list[Any] = [*tensors, *[None] * rest]
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + [0] * rest
-    if exchange is not None:
-        addresses[TICKET], addresses[LAYER] = exchange.slot(), layer
+    addresses[TICKET], addresses[LAYER] = 0 if exchange is None else exchange.slot(), layer
     stream = driver.stream()
     try:
         for op in program.ops:

@@ -12,8 +12,8 @@ from torch import Tensor
 from .._gate import Form
 
 SLOTS = 28
-# The last four hold addresses: of the watchdog's ticket, of the tensor by which a fault finds the
-# layer's name, and of the last `Scratch`.
+# The last four hold the address of the watchdog's ticket, the number that stands for the layer, and
+# the two addresses of the last `Scratch`.
 TICKET, LAYER, COUNTERS, PARTIALS = range(SLOTS - 4, SLOTS)
 
 

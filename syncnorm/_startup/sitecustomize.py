@@ -39,7 +39,8 @@ class _AfterImport:
                 load(module)
                 if name == "syncnorm":
                     sys.meta_path.remove(self)
-                    sys.modules["syncnorm._models.patch"].patch_for_launcher(_JOB["mark"])
+                    patch = sys.modules["syncnorm._models.patch"]
+                    patch.patch_for_launcher(_JOB["mark"], _JOB["fuse"])
                 else:
                     importlib.import_module("syncnorm")
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils import checkpoint
 from torch.utils.module_tracker import ModuleTracker
 
 from .private import Function, getter, private
@@ -74,6 +75,24 @@ def in_checkpoint() -> bool:
     """Whether this is a pass of torch's own checkpoint that is not reentrant."""
     hooks = _top_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def wrap_second_passes(wrap: Callable[[Function], Function]) -> None:
+    """From now on, each of torch's checkpoints calls `wrap` in its first pass, and runs the result
+    as its second."""
+    frame, function = checkpoint._CheckpointFrame, checkpoint.CheckpointFunction
+    construct, first_pass = frame.__init__, function.forward
+
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        self.recompute_fn = wrap(self.recompute_fn)
+
+    def forward(ctx: Any, /, *args: Any) -> Any:
+        outputs = first_pass(ctx, *args)
+        ctx.run_function = wrap(ctx.run_function)
+        return outputs
+
+    frame.__init__, function.forward = __init__, staticmethod(forward)  # type: ignore[method-assign]
 
 
 def record_in_compiled_autograd(

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,9 @@ class CallOverride:
         return self.intercept(self.module(), args, kwargs)
 
 
+_passing: "weakref.WeakKeyDictionary[nn.Module, CallOverride]" = weakref.WeakKeyDictionary()
+
+
 class _Entry:
     """Stands in a class, where torch has None, and gives None for all but the modules that have
     an override. An attribute of the instance would not learn whose call it is, and tools such as
@@ -40,7 +44,7 @@ class _Entry:
     def __get__(self, module: nn.Module | None, _: type) -> CallOverride | None:
         if is_dynamo_compiling() or module is None:
             return None
-        override = module.__dict__.get(OVERRIDE)
+        override = module.__dict__.get(OVERRIDE) or (_passing.get(module) if _passing else None)
         if override is None or override.module() is not module:
             return None
         is_traced = _active_callback() is not None or nn.Module.__call__ is not _MODULE_CALL
@@ -50,9 +54,13 @@ class _Entry:
         return type(None), ()  # For a class that is pickled by value.
 
 
-def override_call(block: nn.Module, override: CallOverride) -> None:
-    """If torch no longer looks for a compiled call, the module runs as it did."""
-    vars(block)[OVERRIDE] = override
+def override_call(block: nn.Module, override: CallOverride, lasts: bool) -> None:
+    """One that `lasts` goes into copies and pickles. If torch no longer looks for a compiled call,
+    the module runs as it did."""
+    if lasts:
+        vars(block)[OVERRIDE] = override
+    else:
+        _passing[block] = override
     if inspect.getattr_static(type(block), _COMPILED, False) is None:
         with contextlib.suppress(AttributeError, TypeError):  # Else Dynamo compiles it, once.
             torch._dynamo.eval_frame.skip_code(_Entry.__get__.__code__)
@@ -61,6 +69,7 @@ def override_call(block: nn.Module, override: CallOverride) -> None:
 
 def restore_call(block: nn.Module) -> None:
     vars(block).pop(OVERRIDE, None)
+    _passing.pop(block, None)
 
 
 def is_note(name: str) -> bool:
@@ -73,6 +82,11 @@ def is_compiled(module: nn.Module) -> bool:
     is_wrapper = "_orig_mod" in dict(module.named_children())
     compiles_itself = vars(module).get(_COMPILED) is not None
     return is_wrapper or compiles_itself or isinstance(module, torch.jit.ScriptModule)
+
+
+def uncompiled(module: Any) -> Any:
+    """What torch.compile has wrapped, or else the module itself."""
+    return getattr(module, "_modules", {}).get("_orig_mod", module)
 
 
 def call_with_hooks(

@@ -1,7 +1,13 @@
 """The private parts of torch.distributed. Each answers None where torch no longer has it."""
 
+import contextlib
+import functools
+import os
 import sys
+import threading
+import warnings
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,11 +17,15 @@ from torch import Tensor
 _CHANGED = AttributeError, TypeError
 
 
-def _cuda_backend(group: Any) -> Any:
+def _backend(group: Any, device: str) -> Any:
     try:
-        return group._get_backend(torch.device("cuda"))
+        return group._get_backend(torch.device(device))
     except (*_CHANGED, RuntimeError):
         return None
+
+
+def _cuda_backend(group: Any) -> Any:
+    return _backend(group, "cuda")
 
 
 def is_nccl(group: Any) -> bool:
@@ -63,9 +73,19 @@ def _checked(backend: Any) -> Callable[[], int]:
     return communicator
 
 
+def nccl_variable(name: str) -> str:
+    """Of torch's. It also reads the older names, which lack the first word."""
+    older = "" if name.endswith("NAN_CHECK") else os.environ.get(name.removeprefix("TORCH_"), "")
+    return os.environ.get(name, older)
+
+
+def is_set(variable: str) -> bool:
+    return nccl_variable(variable).lower() in ("1", "y", "yes", "t", "true")
+
+
 def timeout_of(group: Any) -> float:
     """In seconds, as it stands now."""
-    backend = _cuda_backend(group)
+    backend = _cuda_backend(group) or _backend(group, "cpu")
     backend = getattr(backend, "wrapped_pg", backend)
     try:
         return backend.options._timeout.total_seconds()
@@ -73,14 +93,97 @@ def timeout_of(group: Any) -> float:
         return dist.default_pg_timeout.total_seconds()
 
 
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    c10d = dist.distributed_c10d
+    with contextlib.suppress(*_CHANGED, RuntimeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)
+
+
+def set_options_timeout(options: Any, timeout: timedelta) -> None:
+    """torch warns if the two that it is given differ."""
+    with contextlib.suppress(*_CHANGED):
+        options._timeout = timeout
+
+
+def on_extension(note: Callable[[timedelta], None]) -> None:
+    """Has `note` told whenever the default group's timeout is extended for a while, which torch
+    gives no way to read."""
+
+    def noting(extend: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(owner: Any, timeout: timedelta) -> None:
+            if owner is dist.group.WORLD or owner is _cuda_backend(dist.group.WORLD):
+                note(timeout)
+            extend(owner, timeout)
+
+        return wrapper
+
+    for owner in (dist.ProcessGroup, getattr(dist, "ProcessGroupNCCL", None)):
+        if extend := getattr(owner, "_add_ephemeral_timeout", None):
+            owner._add_ephemeral_timeout = noting(extend)  # type: ignore[union-attr,method-assign]
+
+
 def store_of(group: Any) -> Any:
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    return dist.distributed_c10d._get_process_group_store(group)  # Before torch 2.9.
+    """None for a group that another library manages, such as torchft's."""
+    try:
+        dist.get_process_group_ranks(group)
+        if hasattr(group, "get_group_store"):
+            return group.get_group_store()
+        return dist.distributed_c10d._get_process_group_store(group)  # Before torch 2.9.
+    except (*_CHANGED, KeyError, ValueError, RuntimeError):
+        return None
+
+
+_naming = threading.local()
+_OURS = "syncnorm-"
+
+
+@functools.cache
+def check_naming() -> None:
+    """torch names a group by how many this rank has made, so one that only some ranks make would
+    give the user's later groups different names on different ranks. Ours are left uncounted."""
+    c10d = dist.distributed_c10d
+    count_and_name, names = c10d._process_group_name, c10d._world.pg_names
+
+    def name(*args: Any, **kwargs: Any) -> Any:
+        if wanted := getattr(_naming, "name", None):
+            return wanted
+        ours = {group: names.pop(group) for group in [*names] if names[group].startswith(_OURS)}
+        try:
+            return count_and_name(*args, **kwargs)
+        finally:
+            names.update(ours)
+
+    c10d._process_group_name = name
+
+
+def new_group_named(name: str, ranks: list[int], **settings: Any) -> Any:
+    """Only its members call this. With a device bound to the default group, torch would split
+    that group's communicator, which takes all of its ranks."""
+    assert name.startswith(_OURS)
+    world: Any = dist.group.WORLD
+    bound, world.bound_device_id, _naming.name = world.bound_device_id, None, name
+    try:
+        return dist.new_group(ranks, use_local_synchronization=True, **settings)
+    finally:
+        world.bound_device_id, _naming.name = bound, None
+
+
+def point_name(name: str, group: Any) -> None:
+    """From now on, traced collectives on `name` go to the group."""
+    dist.distributed_c10d._unregister_process_group(name)  # type: ignore[arg-type,unused-ignore]
+    dist.distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type,unused-ignore]
+
+
+def reserve_name(name: str, group: Any) -> None:
+    """A compiler may look the name up before the graph has run."""
+    try:
+        group_named(name)
+    except RuntimeError:
+        point_name(name, group)
 
 
 def group_named(name: str) -> Any:
-    """A graph can hold a group's name, but not the group."""
     try:
         return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type,unused-ignore]
     except _CHANGED as error:
@@ -90,23 +193,10 @@ def group_named(name: str) -> Any:
         ) from error
 
 
-def traceable_all_reduce(tensor: Tensor, group: Any) -> Tensor:
-    """The sum over the group, by the ops that torch's compilers know as a collective."""
-    try:
-        ops = torch.ops._c10d_functional
-        return ops.wait_tensor(ops.all_reduce(tensor, "sum", group.group_name))
-    except _CHANGED:
-        dist.all_reduce(tensor, group=group)
-        return tensor
-
-
-def is_joining(ddp: Any) -> bool:
-    """Whether a DDP model is inside `join()`."""
-    return bool(getattr(getattr(ddp, "_join_config", None), "enable", False))
-
-
-# DDP's method that refuses nn.SyncBatchNorm on the CPU. It does nothing else.
-DDP_CPU_CHECK = "_passing_sync_batchnorm_handle"
+def traceable_all_reduce(tensor: Tensor, name: str) -> Tensor:
+    """The sum over the group of that name, by ops that torch's compilers know as a collective."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_reduce(tensor, "sum", name))
 
 
 def is_sharded(module: object) -> bool:

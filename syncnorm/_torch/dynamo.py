@@ -57,8 +57,9 @@ def _has_comptime() -> bool:
         return False
 
 
-def announce_call(layer: nn.Module, output: Tensor) -> None:
-    """Tells the layer of the node that made its output. If torch cannot, nothing is fused."""
+def announce_call(layer: nn.Module, output: Tensor, listener: Callable[..., None]) -> None:
+    """Gives `listener` the layer, the node that made its output, and a way to add a pass over the
+    graph. If torch cannot, nothing is fused."""
     if _has_comptime():
         from torch._dynamo.comptime import comptime
 
@@ -72,7 +73,10 @@ def interpreter_of(context: Any) -> Any:
 
 def _announce(context: Any) -> None:
     with contextlib.suppress(AttributeError, TypeError, NotImplementedError):
-        variable = context.get_local("layer")._i_will_not_complain_if_bc_breaks_VariableTracker()
+        layer, listener = (
+            context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+            for name in ("layer", "listener")
+        )
         recorder = interpreter_of(context).output
 
         def add_pass(rewrite: Callable[[fx.GraphModule], Any]) -> None:
@@ -88,4 +92,4 @@ def _announce(context: Any) -> None:
                 rewriting_backend.__name__ = getattr(backend, "__name__", "backend")
                 recorder.compiler_fn = rewriting_backend
 
-        variable.value._was_traced(context.get_local("output").as_proxy().node, add_pass)
+        listener.get_function()(layer.value, context.get_local("output").as_proxy().node, add_pass)

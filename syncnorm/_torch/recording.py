@@ -134,7 +134,7 @@ def _capture_settings(observer: Observer) -> Iterator[None]:
 def _is_needed(guard: Any) -> bool:
     """Nobody replaces our own code, and hooks are looked for by other guards or before the call."""
     is_code = isinstance(guard.value, (types.FunctionType, types.CodeType, types.ModuleType))
-    is_hook = guard.name.endswith("_hooks_with_kwargs") or "SAVED_TENSORS_HOOKS" in guard.guard_type
+    is_hook = guard.name.endswith("hooks_with_kwargs") or "SAVED_TENSORS_HOOKS" in guard.guard_type
     return not (is_hook or (is_code and guard.name.startswith(_OUR_GLOBALS)))
 
 
@@ -183,8 +183,8 @@ class Graphs:
             self.run = _from_cache(self._function)
             with capture:
                 capture.enter_context(_capture_settings(observer))
-                settings = {"backend": compile_graph, "fullgraph": True, "options": _options()}
-                result = torch.compile(self._function, **settings)(*call)
+                compiler = torch.compile(backend=compile_graph, fullgraph=True, options=_options())
+                result = compiler(self._function)(*call)
         except Exception as error:
             if has_started:
                 raise

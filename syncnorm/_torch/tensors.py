@@ -51,6 +51,12 @@ def is_fake(value: object) -> bool:
     return _is_instance(value, "torch._subclasses.fake_tensor", "FakeTensor")
 
 
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it has no values, however it is wrapped."""
+    fakes = sys.modules.get("torch._subclasses.fake_tensor")
+    return type(tensor) is not Tensor and fakes is not None and fakes.is_fake(tensor)
+
+
 def is_pending(value: object) -> bool:
     """Whether it is the result of a functional collective that has yet to be waited for."""
     return _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
@@ -88,6 +94,11 @@ def has_tangent(values: Iterable[Any]) -> bool:
         isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
         for value in values
     )
+
+
+def version(tensor: Tensor) -> int:
+    """It grows with each write. A tensor from inference mode keeps no count."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
 def viewed(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from syncnorm._exchange import nccl
-from syncnorm._exchange.exchange import UnavailableError
+from syncnorm._exchange.ballot import UnavailableError
 from syncnorm._torch import cuda, distributed
 
 ErrorType = enum.Enum("ErrorType", "SUCCESS COMM_ERROR")
@@ -46,7 +46,7 @@ def job(monkeypatch):
     monkeypatch.setitem(vars(cuda), "current_stream", lambda _: 0)
     for module in (nccl, distributed):
         monkeypatch.setattr(module, "nccl_backend", lambda _: job.backend)
-    exchange = nccl.NcclExchange(job.backend, 0, None)
+    exchange = nccl.NcclExchange(job.backend, 0, job)
     job.step = lambda: exchange.all_reduce(torch.zeros(3, dtype=torch.float64), 1, 0)
     job.step(), job.step()
     return job

@@ -6,15 +6,15 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from syncnorm._exchange import peer
+from syncnorm._exchange import ballot, peer
 
 
 @pytest.fixture
 def new_group(monkeypatch):
     """Makes a group as each of its two ranks sees it."""
-    monkeypatch.setattr(peer, "store_of", lambda group: group.store)
-    monkeypatch.setattr(peer, "timeout_of", lambda _: 5)
-    monkeypatch.setattr(peer.groups, "ranks", lambda _: [0, 1])
+    monkeypatch.setattr(ballot, "store_of", lambda group: group.store)
+    monkeypatch.setattr(ballot, "timeout_of", lambda _: 5)
+    monkeypatch.setattr(ballot.groups, "ranks", lambda _: [0, 1])
     monkeypatch.setattr(peer, "_CLOSING_SECONDS", 0.01)
     monkeypatch.setattr(peer, "_released", [])
 

@@ -12,6 +12,11 @@ ON_BOTH = [
     ("debug_mode", 3),
     ("pytorch_suite", 2),
     ("docs", 2),
+    ("groups", 4),
+    ("mismatch", 2),
+    ("uneven", 3),
+    ("uneven_lengths", 2),
+    ("uneven_lengths", 4),
 ]
 ON_GPUS = [("graphs", 2), ("nccl", 2), ("nccl", 4), ("peer", 2), ("peer", 4)]
 THROUGH_PEER_MEMORY = [

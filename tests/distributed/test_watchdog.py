@@ -7,11 +7,12 @@ import time
 from contextlib import ExitStack
 
 import pytest
+from cluster import wait_until
 from stalling_job import TIMEOUT
 from torchrun import ROOT, SUPPORT, Process, environment, free_port
 
 
-def start_ranks(stack, exchange, *arguments):
+def start_ranks(stack, exchange, *arguments, stalls="1", **extra):
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     command = [
         ROOT / "launch/share_gpu.sh",
@@ -19,7 +20,7 @@ def start_ranks(stack, exchange, *arguments):
         SUPPORT / "stalling_job.py",
         *arguments,
     ]
-    variables = environment("cuda", SYNCNORM_EXCHANGE=exchange, **job)
+    variables = environment("cuda", SYNCNORM_EXCHANGE=exchange, STALLS=stalls, **job, **extra)
     return [stack.enter_context(Process(command, variables | {"RANK": rank})) for rank in "01"]
 
 
@@ -40,7 +41,40 @@ def test_stall_ends_the_job_with_the_layer_named(fault, mode, exchange):
     assert status == -signal.SIGABRT and "went on" not in output, output
     assert f"layer '{'head' if fault == 'skip' else 'stem'}', forward, 8 channels" in output, output
     assert "The usual causes" in output and ("from rank 1." in output) == (exchange == "peer")
-    assert TIMEOUT - 1 < ended - float(re.search(r"started (\S+)", output)[1]) < TIMEOUT + 10
+    took = ended - float(re.search(r"started (\S+)", output)[1])
+    if fault == "kill" and exchange == "nccl":  # The sockets have closed.
+        assert "as NCCL reports" in output and took < TIMEOUT, output
+    else:
+        assert TIMEOUT - 1 < took < TIMEOUT + 10
+
+
+@pytest.mark.cuda
+def test_stall_in_ddps_broadcast_names_the_first_layer():
+    with ExitStack() as stack:
+        waiting, _ = start_ranks(stack, "nccl", "freeze", "ddp", stalls="0")[::-1]
+        assert waiting.wait(200) == -signal.SIGABRT
+        assert "layer 'stem', in DDP's broadcast" in waiting.output and "joinable" in waiting.output
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("handling", ["0", "2"])
+def test_process_is_kept_where_torch_would_keep_it(handling):
+    with ExitStack() as stack:
+        waiting, _ = start_ranks(
+            stack, "nccl", "freeze", "eager", TORCH_NCCL_ASYNC_ERROR_HANDLING=handling
+        )
+        wait_until(lambda: "The usual causes" in waiting.output, "the message", 200)
+        assert f"HANDLING is {handling}" in waiting.output
+        if handling == "0":
+            assert waiting.wait(5) is None
+        else:  # The communicator is aborted, and the next call raises.
+            wait_until(lambda: "caught" in waiting.output, "the error", 30)
+
+
+@pytest.mark.cuda
+def test_timeout_that_is_extended_for_a_while():
+    with ExitStack() as stack:
+        assert all("went on" in r.succeed() for r in start_ranks(stack, "nccl", "late", "eager"))
 
 
 @pytest.mark.cuda
@@ -56,13 +90,13 @@ import ctypes, time, torch, torch.distributed as dist, syncnorm
 from syncnorm._exchange import watchdog
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-watchdog.timeout_of = lambda group: 1.5
+watchdog.timeouts.timeout_of = lambda group: 1.5
 model = torch.nn.Sequential(torch.nn.Sequential(*(syncnorm.SyncBatchNorm(4) for _ in range(2))))
 watch, slot = watchdog.Watch(dist.group.WORLD), watchdog.Slot()
 watch.slots[0] = ctypes.addressof(slot)
 
 def write(direction):
-    ticket = watchdog.Slot(model[0][1].weight.data_ptr(), 4, direction, 0)
+    ticket = watchdog.Slot(watchdog.names.identify(None, model[0][1].weight), 4, direction, 0)
     ctypes.memmove(ctypes.addressof(slot), ctypes.addressof(ticket), 16)
 
 for _ in range(25):  # Each look finds the same layer, but in another step.
@@ -79,7 +113,8 @@ def test_only_a_ticket_that_stays_open_is_an_alarm():
         assert re.search("no alarm so far\n.*layer '0.1', backward, 4 channels", job.output)
 
 
-def test_misspelt_exchange_is_an_error():
-    variables = environment("cpu", SYNCNORM_EXCHANGE="pier")
+@pytest.mark.parametrize("variable", ["SYNCNORM_EXCHANGE", "SYNCNORM_GROUP"])
+def test_misspelt_value_is_an_error(variable):
+    variables = environment("cpu", **{variable: "0"})
     with Process([sys.executable, "-c", "import syncnorm"], variables) as job:
-        assert job.wait() == 1 and "SYNCNORM_EXCHANGE must be one of" in job.output
+        assert job.wait() == 1 and f"{variable} must be one of" in job.output

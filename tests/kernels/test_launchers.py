@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("cupy", reason="the steps import CuPy: install syncnorm[nvrtc]")
 
-from recording_driver import COUNTERS, PARTIALS, TICKET, RecordingExchange, recording
+from recording_driver import COUNTERS, MISMATCH, PARTIALS, TICKET, RecordingExchange, recording
 
 from syncnorm._batch_norm import call as batch_norm
 from syncnorm._batch_norm import plan as batch_norm_plan
@@ -25,7 +25,7 @@ def assert_launched(driver, entry, **expected):
     """A field that is not named must be 0, and one that is `SOME` must not."""
     name, fields, _ = driver.launches.pop(0)
     if "geometry" in fields:
-        expected |= {"slot": TICKET, "layer": LAYER * ("stats" in entry), "geometry": SOME}
+        expected |= {"slot": TICKET, "layer": LAYER, "geometry": SOME}
     assert name == entry and expected.keys() <= fields.keys()
     for field, found in fields.items():
         value = expected.get(field)
@@ -77,7 +77,7 @@ def test_batch_norm(driver, activation, training):
     assert_launched(driver, "all_reduce")
     assert_launched(
         driver, "backward_data_columns", **layer, grad_output=g, saved=input,
-        sums=sums if training else None, grad_input=grad_input,
+        sums=sums if training else None, grad_input=grad_input, mismatch=MISMATCH,
     )  # fmt: skip
     assert not driver.launches
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torchrun
 from batch_norm_case import check, make_layer
+from fusion import assert_same_results
 from oracle import random
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -29,9 +31,10 @@ class Doubled(nn.SyncBatchNorm):
 
 
 def test_torchs_class_stays_and_gets_its_own_forward_back(device):
+    syncnorm._exchange.ddp.watch_ddp()  # That lasts.
     before, ddp = dict(vars(nn.SyncBatchNorm)), dict(vars(DistributedDataParallel))
     layer, x = nn.SyncBatchNorm(4, device=device), random(3, 4, device=device)
-    syncnorm.patch(), syncnorm.patch()
+    syncnorm.patch(), syncnorm.patch(fuse=True)
     assert [name for name, v in vars(nn.SyncBatchNorm).items() if before[name] is not v] == [
         "forward"
     ]
@@ -142,3 +145,58 @@ assert not torch.cuda.is_available()
     (tmp_path / "script.py").write_text(script)
     command = [sys.executable, "-m", "syncnorm", tmp_path / "script.py"]
     subprocess.run(command, env=torchrun.environment("cuda"), check=True)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(4, 4, 1, bias=False), nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        return (self.norm(self.conv(x)) + x).relu()
+
+
+@pytest.mark.parametrize("converter", [nn.SyncBatchNorm, syncnorm], ids=["torchs", "ours"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ddp_model_is_fused_and_its_copies_are_not(
+    device, patched, one_rank_group, capsys, converter, compiled
+):
+    original = nn.Sequential(Block(), Block()).to(device, torch.float64)
+    net = converter.convert_sync_batchnorm(copy.deepcopy(original))
+    classes, x = [*map(type, net.modules())], random(5, 4, 6, device=device, dtype=torch.float64)
+    syncnorm.patch(fuse=True), torch.compiler.reset()
+    model = DistributedDataParallel(torch.compile(net, backend="eager") if compiled else net)
+    for each in (model, original) * 2:
+        each(x).sum().backward()
+    assert capsys.readouterr().err.count("2 layers are synchronised, and 2 are fused") == 1
+    assert set(syncnorm.fusion_report(net).values()) == {"fused: add, relu"}
+    assert [*map(type, net.modules())] == classes
+    assert_same_results(net, original, x)
+
+    stored = pickle.dumps(net)
+    assert b"_fuse" not in stored and (b"syncnorm" in stored) == (converter is syncnorm)
+    for twin in (copy.deepcopy(net), pickle.loads(stored)):
+        assert_same_results(twin, copy.deepcopy(original), x)
+        assert not any(line.startswith("fused") for line in syncnorm.fusion_report(twin).values())
+    syncnorm.unpatch()
+    assert net[0]._compiled_call_impl is None
+
+
+WRAPS = """
+import sys, torch, torch.distributed as dist
+from torch import nn
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+for norm in (nn.BatchNorm1d, nn.SyncBatchNorm):
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(norm(4), nn.ReLU(), norm(4)))
+    print("wrapped", sys.argv[1:], file=sys.stderr)
+    model(torch.randn(3, 4))
+"""
+
+
+def test_launcher_speaks_when_ddp_wraps_a_model_and_at_its_first_step(tmp_path):
+    (tmp_path / "script.py").write_text(WRAPS)
+    result = launch(tmp_path, "-m", "syncnorm", "--local-rank=0", "--fuse", "script.py", "--fuse")
+    lines = [line for line in result.stderr.splitlines() if line.startswith(("syncnorm:", "wrap"))]
+    assert "2 batch norms, and none is an nn.SyncBatchNorm" in lines[0], result.stderr
+    wrapped = "wrapped ['--fuse', '--local-rank=0']"
+    assert lines[1:] == [wrapped, wrapped, "syncnorm: 2 layers are synchronised, and 1 are fused"]

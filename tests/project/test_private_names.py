@@ -33,7 +33,7 @@ def gloo():
 
 # For each owner, the names that are used without a trial.
 OWNERS = [
-    (module(""), "_C _assert _dynamo _inductor _subclasses _weight_norm"),
+    (module(""), "_C _assert _disable_dynamo _dynamo _inductor _subclasses _weight_norm"),
     (module("._C"), "_VariableFunctionsClass _get_tracing_state _log_api_usage_once _nn"),
     (module("._dynamo.config"), "_unsafe_skip_fsdp_module_guards"),
     (module("._dynamo.eval_frame"), "_stance"),
@@ -54,7 +54,7 @@ OWNERS = [
     (lambda: torch.autograd.Variable, "_execution_engine"),
     (lambda: torch.ones(1, requires_grad=True).sin().grad_fn, "_sequence_nr"),
     (lambda: type("Function", (torch.autograd.Function,), {}), "_backward_cls"),
-    (lambda: torch.ones(1), "_base"),
+    (lambda: torch.ones(1), "_base _version"),
     (lambda: torch.ops.aten.relu.default, "_schema"),
     (
         nn.Module,
@@ -63,14 +63,26 @@ OWNERS = [
         "_forward_hooks_always_called _load_state_dict_pre_hooks",
     ),
     (module(".distributed"), "_functional_collectives"),
-    (module(".distributed.distributed_c10d"), "_get_process_group_store _resolve_process_group"),
+    (
+        module(".distributed.distributed_c10d"),
+        "_get_process_group_store _resolve_process_group _process_group_name _world "
+        "_register_process_group _unregister_process_group _set_pg_timeout",
+    ),
     (lambda: dist.group.WORLD, "_get_backend"),
     (lambda: gloo().options, "_timeout"),
-    (ddp, "_join_config _passing_sync_batchnorm_handle"),
+    (
+        ddp,
+        "_join_config _passing_sync_batchnorm_handle _pre_forward _post_forward _active_ddp_module "
+        "_use_python_reducer",
+    ),
+    (ddp, "_match_all_reduce_for_bwd_pass"),
+    (lambda: ddp().reducer, "_get_zeros_like_grad_buckets _run_comm_hook"),
+    (lambda: ddp().join(), "_joinables"),
+    (module(".utils.checkpoint"), "_CheckpointFrame"),
 ]
 # A prefix of the tables of global hooks; namespaces of ops, which `torch.ops` makes up when asked,
-# and which the tests of compiled ranks use; and a method that a build without NCCL lacks.
-OTHERS = {"_global", "_c10d_functional", "_dtensor", "_comm_ptr"}
+# and which the tests of compiled ranks use; and methods that a build without NCCL lacks.
+OTHERS = {"_global", "_c10d_functional", "_dtensor", "_comm_ptr", "_add_ephemeral_timeout"}
 
 
 def tried_paths():
@@ -80,7 +92,7 @@ def tried_paths():
 
 
 def used_names():
-    names, ours = set(), {"_was_traced", "_syncnorm_capture"}
+    names, ours = set(), {"_syncnorm_capture"}
     for name, tree in FILES.items():
         for node in ast.walk(tree) if name != "cuda" else ():  # That one tries all of its own.
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
@@ -109,6 +121,10 @@ def test_private_names_exist(device, one_rank_group):
     assert not missing
     assert torch.ops._c10d_functional.all_reduce and torch.ops._c10d_functional.wait_tensor
     assert not dist.is_nccl_available() or dist.ProcessGroupNCCL._comm_ptr
+    extended = getattr(dist, "ProcessGroupNCCL", None), dist.ProcessGroup
+    assert not dist.is_nccl_available() or any(
+        hasattr(c, "_add_ephemeral_timeout") for c in extended
+    )
     assert not torch.nn.modules.module._global_forward_hooks
 
 

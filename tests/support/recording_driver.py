@@ -14,20 +14,23 @@ import torch
 from gpus import H100
 
 from syncnorm import _backend, _batch_norm, _layer_norm
+from syncnorm._exchange import mismatch
 from syncnorm._exchange.exchange import Exchange
 from syncnorm._native import loader
 from syncnorm._plan_cache import PlanCache
 from syncnorm._program.ops import Kernel
 from syncnorm.cuda.batch_norm import sources as batch_norm_sources
 from syncnorm.cuda.batch_norm import steps as batch_norm_steps
+from syncnorm.cuda.exchange import tickets
 from syncnorm.cuda.layer_norm import sources as layer_norm_sources
 from syncnorm.cuda.layer_norm import steps as layer_norm_steps
 from syncnorm.cuda.runtime import arguments
 
 COUNTERS, PARTIALS, TICKET, COMMUNICATOR, NO_CONTEXT = 10**6, 2 * 10**6, 3000, 5000, 201
+MISMATCH = 8000
 RECORDS = {f"batch_norm/{k}": v for k, v in batch_norm_sources.RECORDS.items()}
-RECORDS |= layer_norm_sources.RECORDS
-_NOT_MEMORY = "slot", "layer", "counters", "tally", "lost_channel"
+RECORDS |= layer_norm_sources.RECORDS | {"exchange/ticket": tickets.Arguments}
+_NOT_MEMORY = "slot", "layer", "counters", "tally", "lost_channel", "mismatch"
 # The fields that each kernel writes.
 _WRITTEN = {
     "local_stats": "sums",
@@ -36,6 +39,7 @@ _WRITTEN = {
     "backward_data": "grad_input",
     "forward": "output z mask stats",
     "backward": "grad_input grad_residual partials row_sums",
+    "ticket": "",
     "column_sums": "grad_weight grad_bias grad_input_bias",
 }
 
@@ -201,4 +205,5 @@ def recording(name):
             undo.enter_context(mock.patch.object(steps, "driver_of", lambda _: driver))
         alarm = mock.Mock(address=7000)
         undo.enter_context(mock.patch.object(batch_norm_steps, "alarm", lambda: alarm))
+        undo.enter_context(mock.patch.object(mismatch, "address", lambda: MISMATCH))
         yield driver

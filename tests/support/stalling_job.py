@@ -1,11 +1,13 @@
-"""One rank of a job in which rank 1 stalls: stalling_job.py FAULT MODE. See test_watchdog.py."""
+"""One rank of a job in which rank $STALLS stalls: stalling_job.py FAULT MODE."""
 
 import os
 import signal
 import sys
 import time
+from collections import OrderedDict
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -32,6 +34,10 @@ def main(fault, mode):
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             result = step()
         run = lambda: (graph.replay(), result.sum().item())  # noqa: E731
+    elif mode == "ddp":
+        ddp = nn.parallel.DistributedDataParallel(nn.Sequential(OrderedDict(layers)))
+        run = lambda: (ddp(x).sum().backward(), x.grad.sum().item())  # noqa: E731
+        run()
     run()
     dist.barrier()
     torch.cuda.synchronize()
@@ -45,12 +51,20 @@ def main(fault, mode):
         assert len(list(loader)) == 4
         time.sleep(TIMEOUT + 3)
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=200))
-    elif dist.get_rank() == 1:
+    elif fault == "late":
+        dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=30))
+        time.sleep((TIMEOUT + 3) * dist.get_rank())
+    elif dist.get_rank() == int(os.environ["STALLS"]):
         if fault == "skip":  # It leaves out the second layer, and so its stream goes on.
             model.stem(x).sum().item()
             time.sleep(200)
         os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
     run()
+    if os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "2":
+        with pytest.raises(RuntimeError, match="abort"):
+            run()
+        print("caught", flush=True)
+        os._exit(0)
     print("went on", flush=True)
     dist.destroy_process_group()
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from job import join
 
 from syncnorm._exchange.choice import exchange_of
+from syncnorm._exchange.groups import DEFAULT
 from syncnorm._torch.distributed import store_of
 
 
@@ -41,6 +42,7 @@ def main(path, folder, *names):
         rank, ranks = dist.get_rank(), dist.get_world_size()
         store = store_of(dist.group.WORLD)
         job = SimpleNamespace(rank=rank, ranks=ranks, device=device, folder=Path(folder))
+        job.store = store
         Path(folder, "started").touch()
         for name in names:
             faulthandler.dump_traceback_later(240, exit=True)
@@ -56,7 +58,7 @@ def main(path, folder, *names):
                 os._exit(1)
             Path(folder, f"{name}.done").touch()
         if os.environ["SYNCNORM_EXCHANGE"] == "peer":
-            assert exchange_of(dist.group.WORLD, device.index).name == "peer"
+            assert exchange_of(DEFAULT, device.index).name == "peer"
 
 
 if __name__ == "__main__":

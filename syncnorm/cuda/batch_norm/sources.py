@@ -89,6 +89,7 @@ class BackwardData(NamedTuple):
     mask: Pointer
     sums: Pointer
     grad_input: Pointer
+    mismatch: Pointer
 
 
 RECORDS = {

@@ -13,9 +13,11 @@ from torch import float64
 
 from ..._batch_norm import layout
 from ..._batch_norm.call import Inputs, LocalGradients, Needs, Saved, Spec
+from ..._exchange import mismatch
 from ..._gate import Form
 from ..._program.emit import Builder, Slot
 from ..._program.ops import COUNTERS, LAYER, PARTIALS, TICKET, CallPython, Kernel, Launch
+from ..exchange import tickets
 from ..runtime.arguments import Draft, pack
 from ..runtime.driver import CudaDriver
 from ..runtime.driver import driver_of as driver_of
@@ -25,8 +27,7 @@ from .lost_channel import alarm
 from .sources import Variant
 
 _UNIT = (1,)
-_OPENS = {"slot": Slot(TICKET), "layer": Slot(LAYER)}
-_CLOSES = {"slot": Slot(TICKET), "layer": 0}
+_TICKET = {"slot": Slot(TICKET), "layer": Slot(LAYER)}
 _SCRATCH = {"counters": Slot(COUNTERS), "partials": Slot(PARTIALS)}
 assert 4 * tiling.MAX_SPANS <= TALLY
 
@@ -75,7 +76,7 @@ class CudaSteps:
         is_summing = name.endswith("stats")
         if is_summing:
             self._builder.scratch(attrgetter("partial_bytes"))
-        fields |= _OPENS | _SCRATCH if is_summing else _CLOSES
+        fields |= _TICKET | _SCRATCH if is_summing else _TICKET
         draft, variant = Draft(sources.RECORDS[name], fields), Variant.of(self._kind)
         kernel = functools.cache(functools.partial(_kernel, self._driver, name, variant))
 
@@ -150,7 +151,7 @@ class CudaSteps:
         return bits
 
     def backward_stats(
-        self, grad_output: Any, saved: Saved, statistics: Any, needs: Needs
+        self, grad_output: Any, saved: Saved, statistics: Any, needs: Needs, _: int
     ) -> LocalGradients:
         alloc, types = self._builder.alloc, self._kind.types
         sums = alloc(_per_channel(2, 1, float64))
@@ -173,7 +174,7 @@ class CudaSteps:
             self._builder.call_python(_poll)
         return LocalGradients(sums, weight, bias, g)
 
-    def backward_data(self, gradient: Any, saved: Saved, statistics: Any, sums: Any) -> Any:
+    def backward_data(self, gradient: Any, saved: Saved, statistics: Any, sums: Any, _: int) -> Any:
         grad_input = self._builder.alloc(_whole)
         self._launch(
             "backward_data",
@@ -182,5 +183,11 @@ class CudaSteps:
             saved=saved.output if self._options.inplace else saved.input,
             sums=sums,
             grad_input=grad_input,
+            mismatch=mismatch.address(),
         )
         return grad_input
+
+    def finish(self, sums: Any, _: int) -> None:
+        fields = _TICKET | {"sums": sums, "mismatch": mismatch.address(), "direction": 0}
+        draft, kernel = Draft(tickets.Arguments, fields), tickets.kernel(self._driver)
+        self._builder.add(lambda sizes: draft.launch(kernel, (1, 1), channels=sizes.channels))

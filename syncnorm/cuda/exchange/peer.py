@@ -21,6 +21,8 @@ MOST_RANKS = 8
 _BLOCKS, _BLOCK_VALUES = 8, 544
 CAPACITY = _BLOCKS * _BLOCK_VALUES  # 2048 channels fit. A wider buffer takes several launches.
 INBOX_BYTES = 128 + 2 * MOST_RANKS * (CAPACITY + 8) * 16
+# CUDA shares memory in pages of 2 MiB. A smaller block would give its neighbours away with it.
+SHARED_BYTES = ceil_div(INBOX_BYTES, 2 << 20) * (2 << 20)
 SOURCE = Source.of(
     "exchange/peer", {"MOST_RANKS": MOST_RANKS, "BLOCKS": _BLOCKS, "BLOCK_VALUES": _BLOCK_VALUES}
 )
@@ -55,7 +57,7 @@ class Port:
         self._status_at = graphs.pinned_zeros(ctypes.sizeof(Status))
         self.status = Status.from_address(self._status_at)
         # Not from torch's allocator, whose expandable segments cannot be shared.
-        self.inbox = runtime.malloc(INBOX_BYTES)
+        self.inbox = runtime.malloc(SHARED_BYTES)
         self._opened: list[int] = []
         self._leases: dict[int, graphs.Lease] = {}  # By capture.
         self._stream = self._driver.stream()

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 from ..._program.ops import Kernel
 from ..runtime.arguments import Pointer, UInt32, pack
 from ..runtime.compiler import Source
-from ..runtime.driver import driver_of
+from ..runtime.driver import CudaDriver, driver_of
 from ..runtime.graphs import pinned_zeros as pinned_zeros
 
 SOURCE = Source.of("exchange/ticket", {})
@@ -16,15 +16,17 @@ TicketField = Annotated[Pointer, "ticket"]
 class Arguments(NamedTuple):
     slot: TicketField
     layer: TicketField
+    sums: Pointer
+    mismatch: Pointer
     direction: UInt32
     channels: UInt32
 
 
 @functools.cache
-def _kernel(device: int) -> Kernel:
-    return driver_of(device).kernel(SOURCE, "ticket", 1)
+def kernel(driver: CudaDriver) -> Kernel:
+    return driver.kernel(SOURCE, "ticket", 1)
 
 
 def write(device: int, slot: int, layer: int, direction: int, channels: int) -> None:
-    driver, arguments = driver_of(device), Arguments(slot, layer, direction, channels)
-    driver.launch_packed(_kernel(device), 1, driver.stream(), pack(arguments))
+    driver, arguments = driver_of(device), Arguments(slot, layer, 0, 0, direction, channels)
+    driver.launch_packed(kernel(driver), 1, driver.stream(), pack(arguments))

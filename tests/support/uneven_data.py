@@ -1,0 +1,50 @@
+"""Trains under a join, beside one process that takes at each step the batches that remain."""
+
+from contextlib import nullcontext
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from whole_batch import assert_same_state, batches, conv_net, loss_of
+
+import syncnorm
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05)
+
+
+def joinable_net(job, prepare=lambda net: net, **options):
+    net = prepare(syncnorm.convert_sync_batchnorm(conv_net(job.device)))
+    return syncnorm.joinable(DistributedDataParallel(net, **options))
+
+
+def run_epoch(job, model, length, join=None, optimizer=None, every=1, call=None):
+    optimizer = optimizer or sgd(model)
+    with join or model.join():
+        for step in range(length):
+            is_last = step % every == every - 1
+            with nullcontext() if is_last else model.no_sync():
+                loss_of((model if call is None else call)(batches(job, step)[job.rank])).backward()
+            if is_last:
+                optimizer.step()
+                model.zero_grad()
+
+
+def run_reference(job, reference, lengths, by_all=True, optimizer=None, every=1):
+    optimizer = optimizer or sgd(reference)
+    for step in range(max(lengths)):
+        parts = [x for x, length in zip(batches(job, step), lengths, strict=True) if step < length]
+        (loss_of(reference(torch.cat(parts))) / (job.ranks if by_all else len(parts))).backward()
+        if step % every == every - 1:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def check_epochs(job, model, epochs, net=None, every=1, call=None, **options):
+    """Each epoch is the number of batches of each rank."""
+    reference = conv_net(job.device)
+    for lengths in epochs:
+        run_epoch(job, model, lengths[job.rank], model.join(**options), every=every, call=call)
+        by_all = options.get("divide_by_initial_world_size", True)
+        run_reference(job, reference, lengths, by_all, every=every)
+        assert_same_state(net or model.module, reference)
