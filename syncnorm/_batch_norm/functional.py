@@ -134,8 +134,10 @@ def _plan_and_run(spec: Spec, inputs: Inputs, group: "Asked | None", name: str |
     admitted = Inputs(*plan.gate.admit(inputs))
     if is_checked_for_good(inputs.input, spec.options):
         _plans.add(admitted, spec.options, plan)
-    exchange = None if group is None else exchange_of(group, plan.device, name)
-    output = apply(plan, admitted, exchange, names.identify(name, admitted.own))
+    exchange, layer = None, 0
+    if group is not None:
+        exchange, layer = exchange_of(group, plan.device, name), names.identify(name, admitted.own)
+    output = apply(plan, admitted, exchange, layer)
     if spec.options.training:
         write_back(inputs, admitted)
     return output

@@ -77,9 +77,12 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     with on_device_of(given.input):
         plan, inputs = _admit(given, options, for_backward)
         if sums is None:
-            name = None if group is None else name_by_weight(given.weight)
-            exchange = group and exchange_of(groups.named(group), plan.device, name)
-            output, *saved, statistics = plan.forward(inputs, exchange, identify(name, inputs.own))
+            exchange, layer = None, 0
+            if group is not None:
+                name = name_by_weight(given.weight)
+                exchange = exchange_of(groups.named(group), plan.device, name)
+                layer = identify(name, inputs.own)
+            output, *saved, statistics = plan.forward(inputs, exchange, layer)
             bits = Saved(*saved).open_bits
         else:
             if inputs.num_batches_tracked is not None:

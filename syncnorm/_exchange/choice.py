@@ -62,7 +62,8 @@ _chosen: dict[tuple[Any, ...], Exchange] = {}
 
 
 def _key(asked: Asked, device: int) -> tuple[Any, ...]:
-    return weakref.ref(groups.parent(asked)), asked is groups.DEFAULT, device
+    is_default = asked is groups.DEFAULT
+    return weakref.ref(groups.parent(asked) if is_default else asked), is_default, device
 
 
 def _remember(key: tuple[Any, ...], exchange: Exchange) -> Exchange:

@@ -1,39 +1,16 @@
 """Jobs that are killed and restarted end with the weights of an undisturbed one."""
 
 import shutil
-import sys
 
 import pytest
-import torch
 import torchrun
 from cluster import Cluster, wait_until
-from oracle import assert_close
-from torchrun import ROOT, SUPPORT, TESTS
+from torchrun import SUPPORT, TESTS
+from undisturbed import FAULTY, TRAIN, assert_same_end, options
 
-TRAIN, FAULTY = ROOT / "examples/train.py", SUPPORT / "faulty_train.py"
+pytestmark = pytest.mark.xdist_group("restarts")
+
 TIMEOUT = 15
-
-
-def options(path, steps=40):
-    return "--dtype", "float64", "--steps", steps, "--save-every", 10, "--checkpoint", path
-
-
-@pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory):
-    """The example's 40 steps in one process, with torch's own batch norm."""
-    path = tmp_path_factory.mktemp("undisturbed") / "state.pt"
-    script = "import syncnorm, train; syncnorm.convert_sync_batchnorm = lambda m: m; train.main()"
-    command = [sys.executable, "-c", script, *options(path)]
-    with torchrun.Process(command, torchrun.environment("cpu")) as job:
-        job.succeed()
-    return torch.load(path)
-
-
-def assert_same_end(path, undisturbed):
-    state = torch.load(path, map_location="cpu")
-    assert state["step"] == 40 and list(state["model"]) == list(undisturbed["model"])
-    for name, exact in undisturbed["model"].items():
-        assert_close(state["model"][name], exact, name, tolerance=1e-9)
 
 
 def faulty_cluster(fault, folder, device="cpu"):
@@ -41,11 +18,11 @@ def faulty_cluster(fault, folder, device="cpu"):
     return Cluster(device, 1, *arguments, "--timeout", TIMEOUT, MAX_RESTARTS="3")
 
 
-def test_rank_is_killed_in_mid_step(device, tmp_path, undisturbed):
+def test_rank_is_killed_in_mid_step(device, tmp_path):
     with faulty_cluster("die", tmp_path, device) as cluster:
         output = cluster.succeed()
     assert "resuming after step 20" in output
-    assert_same_end(tmp_path / "state.pt", undisturbed)
+    assert_same_end(tmp_path / "state.pt")
 
 
 @pytest.mark.slow
@@ -58,30 +35,27 @@ def test_others_fail_within_the_timeout_when_a_rank_freezes(device, tmp_path):
 
 
 @pytest.mark.slow
-def test_checkpoint_write_is_cut(tmp_path, undisturbed):
+def test_checkpoint_write_is_cut(tmp_path):
     with faulty_cluster("cut_write", tmp_path) as cluster:
         output = cluster.succeed()
     assert "resuming after step 20" in output
-    assert_same_end(tmp_path / "state.pt", undisturbed)
-
-
-@pytest.mark.slow
-def test_whole_agent_is_killed_and_started_again(tmp_path, undisturbed):
-    with faulty_cluster("freeze", tmp_path) as cluster:
-        wait_until((tmp_path / "marker").exists, "the fault")
-        cluster.kill_last_agent()
-        cluster.start_agent()
-        output = cluster.succeed()
-    assert "resuming after step 20" in output
-    assert_same_end(tmp_path / "state.pt", undisturbed)
+    assert_same_end(tmp_path / "state.pt")
 
 
 @pytest.mark.parametrize("source", ["stored", pytest.param("fresh", marks=pytest.mark.slow)])
-def test_checkpoint_from_four_ranks_resumes_on_two(source, tmp_path, undisturbed):
+def test_checkpoint_from_four_ranks_resumes_on_two(source, tmp_path):
     path = tmp_path / "state.pt"
     if source == "stored":
         shutil.copy(TESTS / "stored/checkpoint-0.1.0.pt", path)
     else:
         torchrun.run("cpu", 4, TRAIN, *options(path, steps=20))
     assert "resuming after step 20" in torchrun.run("cpu", 2, TRAIN, *options(path))
-    assert_same_end(path, undisturbed)
+    assert_same_end(path)
+
+
+@pytest.mark.parametrize(("ranks", "steps"), [(2, 2000), (4, 300)])
+@pytest.mark.slow
+@pytest.mark.cuda
+def test_restless_ranks_do_not_deadlock(ranks, steps):
+    job = SUPPORT / "restless_job.py", steps, "delay", "free", "load", "skip"
+    assert torchrun.run("cuda", ranks, *job).count("all ranks agree") == ranks

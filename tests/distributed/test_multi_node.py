@@ -68,6 +68,6 @@ def test_slurm_recipe_with_stand_ins_for_slurms_commands(tmp_path):
     variables["PATH"] = f"{tmp_path}{os.pathsep}{variables['PATH']}"
     variables |= {"SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_PER_TASK": "1"}
     variables["SLURM_JOB_ID"] = str(os.getpid())
-    command = ["launch/slurm.sh", "--local-addr", "127.0.0.1", "examples/train.py", "--steps", 5]
+    command = ["launch/slurm.sh", "examples/train.py", "--steps", 5]
     with Process(command, variables) as job:
         assert "(2 gloo rank(s))" in job.succeed()

@@ -44,6 +44,9 @@ def test_installed_package_trains(device, source, tmp_path):
         assert files(site / "syncnorm", pattern) == files(ROOT / "syncnorm", pattern)
     assert not (site / "kernels").exists()
     variables = {"PYTHONPATH": f"{site}:{ROOT / 'examples'}", "SITE": str(site)}
-    variables |= {"SYNCNORM_CACHE_DIR": str(tmp_path / "cache"), "SYNCNORM_NATIVE": "auto"}
-    output = torchrun.run(device, 2, "-c", TRAIN_FROM, "--steps", 30, cwd=tmp_path, **variables)
-    assert float(output.split("held-out accuracy: ")[1].split("%")[0]) > 50
+    for compiler in ["c++", "/no/compiler"] if device == "cuda" else ["/no/compiler"]:
+        variables["SYNCNORM_CACHE_DIR"] = str(tmp_path / f"cache for {compiler.replace('/', ' ')}")
+        variables |= {"CXX": compiler, "SYNCNORM_NATIVE": "1" if compiler == "c++" else "auto"}
+        output = torchrun.run(device, 2, "-c", TRAIN_FROM, "--steps", 30, cwd=tmp_path, **variables)
+        assert float(output.split("held-out accuracy: ")[1].split("%")[0]) > 50
+        assert ("on its Python interpreter" in output) == (device == "cuda" and compiler != "c++")

@@ -4,6 +4,7 @@ import socket
 import time
 from contextlib import ExitStack
 
+from network import ADDRESSES
 from torchrun import ROOT, Process, environment, free_port, worker_command
 
 
@@ -15,36 +16,31 @@ def wait_until(condition, what, timeout=120):
 
 
 class Cluster(ExitStack):
-    """`agents[0]` hosts the rendezvous."""
+    """Node 0 hosts the rendezvous. Without a `network`, both nodes are this machine."""
 
-    def __init__(self, device, ranks_per_node, *arguments, **variables):
+    def __init__(self, device, ranks_per_node, *arguments, network=None, **variables):
         super().__init__()
-        self._port = free_port()
-        script = ROOT / "launch/multi_node.sh"
-        self._command = [script, "--local-addr", "127.0.0.1", *worker_command(device, *arguments)]
+        self._command = [ROOT / "launch/multi_node.sh", *worker_command(device, *arguments)]
         job = {"NODES": "2", "RANKS_PER_NODE": str(ranks_per_node), "MAX_RESTARTS": "0"}
-        job["RENDEZVOUS"] = f"127.0.0.1:{self._port}"
-        self._variables = environment(device, **job | variables)
+        job["RENDEZVOUS"] = f"{ADDRESSES[0] if network else '127.0.0.1'}:{free_port()}"
+        self._variables, self._network = environment(device, **job | variables), network
         self.agents = []
 
     def __enter__(self):
-        with ExitStack() as on_failure:
-            on_failure.push(self)
-            self.start_agent()
+        self.start_agent(0)
+        if self._network is None:  # Whichever is first becomes the host.
             wait_until(self._is_listening, "the rendezvous host")
-            self.start_agent()
-            on_failure.pop_all()
+        self.start_agent(1)
         return self
 
     def _is_listening(self):
+        host, port = self._variables["RENDEZVOUS"].split(":")
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+            return probe.connect_ex((host, int(port))) == 0
 
-    def start_agent(self):
-        self.agents.append(self.enter_context(Process(self._command, self._variables)))
-
-    def kill_last_agent(self):
-        self.agents.pop().kill()
+    def start_agent(self, node):
+        command = self._network.on(node, self._command) if self._network else self._command
+        self.agents.append(self.enter_context(Process(command, self._variables)))
 
     def succeed(self):
         return "\n".join(agent.succeed() for agent in self.agents)

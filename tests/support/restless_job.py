@@ -1,7 +1,6 @@
 """DDP steps on ranks that each do, at random, what can deadlock two communicators:
 restless_job.py STEPS DISTURBANCE..."""
 
-import itertools
 import random
 import sys
 import time
@@ -14,15 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
 
-_numbers = itertools.count()
-
 
 def load_kernel(x):
     if x.is_cuda:
-        import cupy
+        from syncnorm.cuda.exchange import tickets
+        from syncnorm.cuda.runtime import compiler
 
-        name = f"new_{next(_numbers)}"
-        cupy.RawKernel(f'extern "C" __global__ void {name}() {{}}', name)((1,), (1,), ())
+        module = compiler.load(tickets.SOURCE, x.get_device())
+        compiler.driver.moduleGetFunction(module, "syncnorm_ticket")
 
 
 def free_memory(x):
