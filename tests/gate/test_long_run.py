@@ -1,21 +1,11 @@
 """10,000 steps with changing shapes compile nothing and leave memory flat."""
 
-import ctypes
-import gc
-
-import psutil
 import pytest
 import torch
 from batch_norm_case import make_layer
+from memory import host_memory
 
 import syncnorm
-
-
-def host_memory():
-    """Resident bytes, without the free blocks that glibc holds on to: those come and go."""
-    gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
-    return psutil.Process().memory_info().rss
 
 
 @pytest.mark.slow

@@ -36,8 +36,9 @@ class Net(nn.Module):
         super().__init__()
         self.random, self.skips = random.Random(dist.get_rank()), "skip" in disturbances
         self.deeds = [DEEDS[name] for name in disturbances if name in DEEDS]
-        self.extra, self.first, self.second = (nn.Linear(128, 128) for _ in range(3))
+        # DDP's first bucket is the last one's. A rank that skips it starts that ahead of the norm.
         self.norm = nn.BatchNorm1d(128)
+        self.first, self.second, self.extra = (nn.Linear(128, 128) for _ in range(3))
 
     def disturb(self, x):
         if self.deeds and self.random.random() < 0.05:
@@ -70,5 +71,5 @@ def train(steps, disturbances, device):
 
 
 if __name__ == "__main__":
-    with join(timeout=30) as device:
+    with join(timeout=20) as device:
         train(int(sys.argv[1]), sys.argv[2:], device)

@@ -188,8 +188,8 @@ class Skipping(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.second, self.extra = (nn.Linear(64, 64) for _ in range(3))
         self.norm = nn.BatchNorm1d(64)
+        self.first, self.second, self.extra = (nn.Linear(64, 64) for _ in range(3))
 
     def forward(self, parts, ranks):
         parts = [self.extra(x) if rank else x for x, rank in zip(parts, ranks, strict=True)]

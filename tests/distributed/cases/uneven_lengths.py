@@ -1,12 +1,15 @@
 """A join equals one process, whichever ranks end first. Run on any number of ranks."""
 
-import gc
+import itertools
+import math
 import random
 from unittest import mock
 
 import psutil
 import torch
+from memory import host_memory
 from uneven_data import check_epochs, joinable_net, run_epoch
+from worlds import world
 
 from syncnorm._exchange import siblings
 
@@ -24,20 +27,29 @@ def case_random_lengths(job):
         )
 
 
-def usage(job):
-    gc.collect()
-    process = psutil.Process()
+def usage_after(job, model, generator, epochs):
+    for _ in range(epochs):
+        run_epoch(job, model, [generator.randrange(3) for _ in range(job.ranks)][job.rank])
+    process, memory = psutil.Process(), host_memory()
     gpu = torch.cuda.memory_allocated() if job.device.type == "cuda" else 0
-    return process.num_threads(), process.num_fds(), process.memory_info().rss + gpu
+    return process.num_threads(), process.num_fds(), memory + gpu
+
+
+def check_flat(job, epochs, growth):
+    model, generator = joinable_net(job), random.Random(0)
+    seen = [usage_after(job, model, generator, count) for count in epochs]
+    (threads, files, memory), (more_threads, more_files, more_memory) = seen
+    assert more_threads <= threads and more_files <= files and more_memory < memory + growth, seen
+
+
+def case_groups_beyond_the_limit_are_ended(job):
+    """NCCL does not give back all the host memory of a communicator, so that is not looked at."""
+    with world(job), mock.patch.object(siblings, "MOST_KEPT", 0):
+        check_flat(job, (4, 10), 5e6 if job.device.type == "cpu" else math.inf)
 
 
 def case_memory_threads_and_files_stay_flat(job):
-    """So few groups are kept that most are made and ended again and again."""
-    model, generator, seen = joinable_net(job), random.Random(0), []
-    with mock.patch.object(siblings, "MOST_KEPT", 1):
-        for epochs in (20, 200) if job.device.type == "cpu" else (5, 15):
-            for _ in range(epochs):
-                run_epoch(job, model, [generator.randrange(3) for _ in range(job.ranks)][job.rank])
-            seen.append(usage(job))
-    (threads, files, memory), (more_threads, more_files, more_memory) = seen
-    assert more_threads <= threads and more_files <= files and more_memory < memory + 20e6, seen
+    model = joinable_net(job)
+    for lengths in itertools.product((0, 1), repeat=job.ranks):  # Each group is made.
+        run_epoch(job, model, lengths[job.rank])
+    check_flat(job, (5, 200 if job.device.type == "cpu" else 30), 5e6)
