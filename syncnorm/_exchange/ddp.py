@@ -1,7 +1,8 @@
-"""What the layers need from the start of DDP's forward, which is where a step begins.
+"""What the layers need at the start and the end of DDP's forward.
 
-In a join it holds the roll call. And a rank that is missing stalls DDP's broadcast of buffers
-before any layer has run, so that gets the layers' watchdog and message.
+A step begins there, so in a join that holds the roll call. A rank that is missing stalls DDP's
+broadcast of buffers before any layer has run, so that gets the layers' watchdog and message. And
+DDP's buckets must have the same place among the layers' all-reduces on every rank.
 """
 
 import functools
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch import ddp as private
+from .._torch.tensors import PLAIN_TYPES
 from . import attendance, names, stalls
 from .exchange import BROADCAST, CLOSED, Exchange
 from .watchdog import watch_for
@@ -29,30 +31,48 @@ class _First(NamedTuple):
 
 
 _firsts: "weakref.WeakKeyDictionary[Any, _First | None]" = weakref.WeakKeyDictionary()
+_holdable: "weakref.WeakKeyDictionary[Any, list[torch.Tensor]]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def watch_ddp() -> None:
-    private.wrap_start_of_forward(_start_forward)
+    private.wrap_for_good(private.START_OF_FORWARD, _start_forward)
+    private.wrap_for_good(private.END_OF_FORWARD, _end_forward)
     if (ddp := private.running_ddp()) is not None:
         _warn_of_plain_join(ddp)
 
 
-def _start_forward(ddp: Any, start: Callable[[], Any]) -> Any:
+def _start_forward(ddp: Any, start: Callable[..., Any], *inputs: Any) -> Any:
     if attendance.roll is not None:
         attendance.roll.call()
     _warn_of_plain_join(ddp)
     if not ddp.will_sync_module_buffers() or (first := _first_of(ddp)) is None:
-        return start()
+        return start(*inputs)
     layer, channels, tickets = first
     with torch.cuda.device(tickets.device):
         tickets.write_ticket(BROADCAST, layer, channels)
     try:
         with stalls.explained(lambda: names.describe(layer, BROADCAST, channels)):
-            return start()
+            return start(*inputs)
     finally:
         with torch.cuda.device(tickets.device):
             tickets.write_ticket(CLOSED)
+
+
+def _end_forward(ddp: Any, end: Callable[[Any], Any], output: Any) -> Any:
+    """A rank that skips a parameter starts its bucket earlier than the others do. On one
+    communicator, that pairs it with a layer. On two, they deadlock as soon as that rank waits for
+    its GPU, as it does to load a kernel or free memory. So where parameters may be skipped, the
+    first bucket is held until the rest of backward has been issued."""
+    may_skip = ddp.find_unused_parameters and not ddp.static_graph
+    if not (may_skip and ddp.require_backward_grad_sync and private.passes_one_node(output)):
+        return end(output)
+    if ddp not in _holdable:
+        _holdable[ddp] = private.first_bucket(ddp) if names.layers_of(ddp.module) else []
+    for parameter in _holdable[ddp]:
+        if parameter.requires_grad and type(parameter) in PLAIN_TYPES and torch.is_grad_enabled():
+            return end((output, private.last_in_backward(parameter)))[0]
+    return end(output)
 
 
 def _first_of(ddp: Any) -> _First | None:

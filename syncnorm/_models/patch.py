@@ -25,7 +25,7 @@ from .._torch.tracing import run_while_tracing
 from .join import watch_joins
 
 _torchs_forward = nn.SyncBatchNorm.forward
-_originals: dict[tuple[type, str], Any] = {}
+_replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # The original, and what stands for it.
 _marks: list[str] = []
 _fused: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 _unreported: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -52,9 +52,9 @@ def patch(*, fuse: bool = False) -> None:
 
 
 def _replace(cls: type, name: str, wrap: Callable[[Any], Any]) -> None:
-    if (cls, name) not in _originals and hasattr(cls, name):
-        _originals[cls, name] = getattr(cls, name)
-        setattr(cls, name, wrap(_originals[cls, name]))
+    if (cls, name) not in _replaced and (original := getattr(cls, name, None)):
+        _replaced[cls, name] = original, wrap(original)
+        setattr(cls, name, _replaced[cls, name][1])
 
 
 def unpatch() -> None:
@@ -64,9 +64,11 @@ def unpatch() -> None:
     while _fused:
         unfuse(_fused.pop())
     names.classes.discard(nn.SyncBatchNorm)
-    while _originals:
-        (cls, name), original = _originals.popitem()
-        setattr(cls, name, original)
+    _unreported.clear()
+    while _replaced:
+        (cls, name), (original, ours) = _replaced.popitem()
+        if cls is nn.SyncBatchNorm or getattr(cls, name) is ours:  # Or it has been wrapped since.
+            setattr(cls, name, original)
 
 
 def patch_for_launcher(mark: str, fuse: bool) -> None:
@@ -121,7 +123,7 @@ def _then_take_model(construct: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-def _report_first_step(ddp: Any, finish: Callable[[], Any]) -> Any:
+def _report_first_step(ddp: Any, end: Callable[[Any], Any], output: Any) -> Any:
     if ddp in _unreported and ddp.training:
         _unreported.discard(ddp)
         _remove_mark()
@@ -129,7 +131,7 @@ def _report_first_step(ddp: Any, finish: Callable[[], Any]) -> Any:
         layers = {name for name, layer in names.layers_of(model).items() if layer.training}
         fused = {name for name, line in fusion_report(model).items() if line.startswith("fused")}
         _say(f"{len(layers)} layers are synchronised, and {len(fused & layers)} are fused")
-    return finish()
+    return end(output)
 
 
 def _say(message: str) -> None:

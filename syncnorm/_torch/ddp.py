@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel, distributed
+from torch.utils._pytree import tree_leaves
 
 # DDP's method that refuses nn.SyncBatchNorm on the CPU. It does nothing else.
 CPU_CHECK = "_passing_sync_batchnorm_handle"
-END_OF_FORWARD = "_post_forward"
-
-Around = Callable[[Any, Callable[[], Any]], Any]
+START_OF_FORWARD, END_OF_FORWARD = "_pre_forward", "_post_forward"
 
 
 def running_ddp() -> Any:
@@ -33,23 +33,47 @@ def joinables_of(join: Any) -> list[Any]:
     return join._joinables
 
 
-def wrapped(method: Callable[..., Any], around: Around) -> Callable[..., Any]:
-    """A part of DDP's forward that runs as `around(ddp, the part)`, unseen by torch.compile. With
-    the Python reducer those parts do nothing, and Dynamo must be able to trace them."""
+def wrapped(method: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of DDP's forward that runs as `around(ddp, the part, its arguments)`, unseen by
+    torch.compile. With the Python reducer those parts do nothing, and Dynamo must trace them."""
     unseen = torch._disable_dynamo(around)
 
     @functools.wraps(method)
     def wrapper(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(ddp, "_use_python_reducer", False):
             return method(ddp, *args, **kwargs)
-        return unseen(ddp, functools.partial(method, ddp, *args, **kwargs))
+        return unseen(ddp, functools.partial(method, ddp, **kwargs), *args)
 
     return wrapper
 
 
-def wrap_start_of_forward(around: Around) -> None:
-    if method := getattr(DistributedDataParallel, "_pre_forward", None):
-        DistributedDataParallel._pre_forward = wrapped(method, around)  # type: ignore[method-assign]
+def wrap_for_good(name: str, around: Callable[..., Any]) -> None:
+    if method := getattr(DistributedDataParallel, name, None):
+        setattr(DistributedDataParallel, name, wrapped(method, around))
+
+
+def first_bucket(ddp: Any) -> list[Tensor]:
+    """Its parameters. DDP starts its buckets in their order, so all wait for this one."""
+    try:
+        return ddp.reducer._get_zeros_like_grad_buckets()[0].parameters()
+    except (AttributeError, IndexError, RuntimeError):
+        return []
+
+
+def passes_one_node(output: Any) -> bool:
+    """Whether DDP, looking for unused parameters, will send all of the output through one node of
+    its own. It does not look into a dataclass."""
+    leaves = {id(each) for each in tree_leaves(output)}
+    tensors = [each for each in distributed._find_tensors(output) if each.requires_grad]
+    return bool(tensors) and all(id(t) in leaves and t.grad_fn is not None for t in tensors)
+
+
+def last_in_backward(parameter: Tensor) -> Tensor:
+    """An empty tensor whose node autograd runs last. The parameter's gradient waits for that node,
+    which adds nothing to it."""
+    anchor = parameter.as_strided((0,), (1,))
+    anchor.grad_fn._set_sequence_nr(0)  # type: ignore[union-attr]
+    return anchor
 
 
 @contextlib.contextmanager

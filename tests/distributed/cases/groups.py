@@ -5,6 +5,7 @@ import os
 import socket
 import time
 import weakref
+from dataclasses import dataclass
 from datetime import timedelta
 from unittest import mock
 
@@ -12,7 +13,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from batch_norm_case import check, make_layer
-from oracle import assert_close
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
@@ -184,28 +184,47 @@ def case_rank_with_one_batch_fewer_on_gloo(job):
 
 
 class Skipping(nn.Module):
-    """Rank 0 never uses `extra`, so it starts that bucket ahead of a layer's backward."""
+    """Left alone, a rank that skips `extra` would start its bucket ahead of the norm's backward."""
 
-    def __init__(self):
+    def __init__(self, pack):
         super().__init__()
-        self.norm = nn.BatchNorm1d(64)
+        torch.manual_seed(1)
+        self.norm, self.pack = nn.BatchNorm1d(64), pack
         self.first, self.second, self.extra = (nn.Linear(64, 64) for _ in range(3))
 
-    def forward(self, parts, ranks):
-        parts = [self.extra(x) if rank else x for x, rank in zip(parts, ranks, strict=True)]
-        return self.second(self.norm(self.first(torch.cat(parts))))
+    def forward(self, parts, skips):
+        parts = [x if skip else self.extra(x) for x, skip in zip(parts, skips, strict=True)]
+        return self.pack(self.second(self.norm(self.first(torch.cat(parts)))))
 
 
-def case_parameter_that_one_rank_skips(job):
-    net, reference = (torch.manual_seed(1) and Skipping().to(job.device).double() for _ in range(2))
+def check_skipping(job, skipping, pack=lambda y: {"y": y}, unpack=lambda output: output["y"]):
+    """Each entry of `skipping` lists the ranks that skip in a step."""
+    net, reference = (Skipping(pack).to(job.device, torch.float64) for _ in range(2))
     net = syncnorm.convert_sync_batchnorm(net)
     model = DistributedDataParallel(net, find_unused_parameters=True, bucket_cap_mb=0.01)
-    for _ in range(3):
+    for ranks in skipping:
+        net.zero_grad(), reference.zero_grad()
         parts = torch.randn(job.ranks, 5, 64, dtype=torch.float64).to(job.device)
-        loss_of(model([parts[job.rank]], [job.rank])).backward()
-        (loss_of(reference(parts, range(job.ranks))) / job.ranks).backward()
-    assert_close(net.extra.weight.grad, reference.extra.weight.grad, "the gradient", tolerance=1e-9)
+        loss_of(unpack(model([parts[job.rank]], [job.rank in ranks]))).backward()
+        output = reference(parts, [rank in ranks for rank in range(job.ranks)])
+        (loss_of(unpack(output)) / job.ranks).backward()
+        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (net, reference)))
     assert_same_state(net, reference)
+
+
+def case_parameter_that_some_ranks_skip_or_all(job):
+    for setting in ("own", "shared"):
+        with world(job, setting):
+            check_skipping(job, [[0], [], [1, 2], [0, 1, 2, 3], [3]])
+
+
+@dataclass
+class Output:
+    y: torch.Tensor
+
+
+def case_output_that_ddp_does_not_pass_through_its_node(job):
+    check_skipping(job, [[], [0, 1, 2, 3]], lambda y: (Output(y), y + 1), lambda both: both[0].y)
 
 
 class Managed(dist.ProcessGroup):
