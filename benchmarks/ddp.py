@@ -66,13 +66,18 @@ class Link:
             return sums
 
         def then_cross(collective: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *args, **kwargs: (collective(*args, **kwargs), self.cross())[0]
+            def both(*args: Any, **kwargs: Any) -> Any:
+                work = collective(*args, **kwargs)
+                self.cross()
+                return work
+
+            return both
 
         names = "all_reduce", "all_gather_into_tensor", "all_gather_single"
         theirs = {name: then_cross(getattr(dist, name)) for name in names if hasattr(dist, name)}
         with (
             mock.patch.object(NcclExchange, "all_reduce", ours),
-            mock.patch.multiple(dist, **theirs),
+            mock.patch.dict(vars(dist), theirs),
         ):
             yield
 
@@ -131,7 +136,8 @@ def main() -> None:
     options = parser.parse_args()
     harness.start(options, [], print)
     torch.cuda.set_stream(torch.cuda.Stream())  # DDP must be built and captured on a side stream.
-    link, results = Link() if dist.get_world_size() == 1 else None, {}
+    link = Link() if dist.get_world_size() == 1 else None
+    results: dict[str, Any] = {}
     harness.say("the link is simulated" if link else "the ranks and their links are real")
     harness.row("", ["local, ms", *(name for name in VARIANTS if name != "local")])
     with link.in_place_of_collectives() if link else contextlib.nullcontext():

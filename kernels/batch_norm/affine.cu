@@ -11,7 +11,7 @@ using RunningVar = RUNNING_VAR_T;
 struct Arguments {
   Geometry geometry;
   Ticket ticket;
-  Layer layer;
+  Norm norm;
   const T* input;
   const T* residual;
   const Byte* mask;
@@ -46,13 +46,13 @@ DEVICE Affine prepare_channel(const Arguments& a, int c, bool is_owner) {
   Running running = {};
   if (is_owner || !kTraining)
     running = {read_now(a.running_mean, c), read_now(a.running_var, c), read_now(a.num_batches_tracked, 0)};
-  const Channel channel = kTraining ? Channel(a.layer, channels, c)
-                                    : Channel(a.layer, channels, c, Acc(running.mean), Acc(running.variance));
+  const Channel channel = kTraining ? Channel(a.norm, channels, c)
+                                    : Channel(a.norm, channels, c, Acc(running.mean), Acc(running.variance));
   if (is_owner) {
     if (kTraining && a.running_mean) update_running_stats(a, c, running, channel);
-    if (!kTraining && a.layer.statistics) {
-      a.layer.statistics[c] = channel.mean;
-      a.layer.statistics[channels + c] = channel.variance;
+    if (!kTraining && a.norm.statistics) {
+      a.norm.statistics[c] = channel.mean;
+      a.norm.statistics[channels + c] = channel.variance;
     }
     if (kInplace && a.lost_channel && channel.is_within_rounding(1)) *a.lost_channel = 1 + c;
   }
@@ -69,7 +69,7 @@ template <class Walk, class Mask>
 DEVICE void affine(const Arguments& a) {
   const Walk walk(a.geometry);
   const Mask mask{walk, a.mask};
-  const Acc negative_slope = a.layer.negative_slope;
+  const Acc negative_slope = a.norm.negative_slope;
   Affine affines[Walk::kSlots];
   follow_previous_kernel();
   a.ticket.write(kClosed);

@@ -8,7 +8,7 @@
 struct Arguments {
   Geometry geometry;
   Ticket ticket;
-  Layer layer;
+  Norm norm;
   const T* grad_output;
   const T* saved;  // The input, or in place the output.
   const Byte* mask;
@@ -26,7 +26,7 @@ DEVICE Coefficients prepare_channel(const Arguments& a, int c, bool is_owner) {
   const int channels = a.geometry.channels;
   const double sum = read_now(a.sums, c), product_sum = read_now(a.sums, channels + c);
   const double marks = kTraining ? read_now(a.sums, 2 * int64(channels)) : 0;
-  const Channel channel(a.layer, channels, c);
+  const Channel channel(a.norm, channels, c);
   if (!kTraining) return {channel.backward_affine(), 0, 0};
   if (is_owner && c == 0) a.ticket.compare_marks(marks, a.mismatch);
   const Normaliser n = channel.normaliser();
@@ -46,7 +46,7 @@ template <class Walk, class Mask>
 DEVICE void backward_data(const Arguments& a) {
   const Walk walk(a.geometry);
   const Mask mask{walk, a.mask};
-  const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
+  const Acc negative_slope = a.norm.negative_slope, inverse_slope = 1 / negative_slope;
   Coefficients coefficients[Walk::kSlots];
   follow_previous_kernel();
   a.ticket.write(kClosed);

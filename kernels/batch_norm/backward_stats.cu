@@ -10,7 +10,7 @@ struct Arguments {
   Geometry geometry;
   Ticket ticket;
   Scratch scratch;
-  Layer layer;
+  Norm norm;
   const T* grad_output;
   const T* saved;  // The input, or in place the output.
   const T* residual;
@@ -36,7 +36,7 @@ DEVICE void backward_stats(const Arguments& a) {
   __shared__ Normaliser normalisers[kMaxTileChannels];
   const Walk walk(a.geometry);
   const Mask mask{walk, a.mask};
-  const Acc negative_slope = a.layer.negative_slope, inverse_slope = 1 / negative_slope;
+  const Acc negative_slope = a.norm.negative_slope, inverse_slope = 1 / negative_slope;
   Affine affines[Walk::kSlots];
   Pair<Acc> sums[Walk::kSlots] = {};
   prefetch_start(walk, a.saved);
@@ -56,7 +56,7 @@ DEVICE void backward_stats(const Arguments& a) {
       },
       [&] {
         share_by_channel(walk, affines, [&](int c, int place, bool) {
-          const Channel channel(a.layer, a.geometry.channels, c);
+          const Channel channel(a.norm, a.geometry.channels, c);
           normalisers[place] = channel.normaliser();
           return channel.backward_affine();
         });

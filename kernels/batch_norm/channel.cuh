@@ -10,7 +10,7 @@ constexpr bool kTraining = TRAINING;
 constexpr bool kResidual = RESIDUAL;
 constexpr bool kInplace = INPLACE;
 
-struct Layer {
+struct Norm {
   double* statistics;  // Training: the all-reduced sums. Eval: the running mean and variance as used.
   const Weight* weight;
   const Bias* bias;
@@ -42,19 +42,19 @@ struct Channel {
   double weight, bias, count, mean, variance, inv_std;
 
   // From two entries of `statistics`: the sum and sum of squares, or in eval the mean and variance.
-  DEVICE Channel(const Layer& layer, int channels, int c, double first, double second)
-      : weight(Acc(read_now(layer.weight, c, 1))),
-        bias(Acc(read_now(layer.bias, c))),
-        count(kTraining ? __ldcg(layer.statistics + 2 * int64(channels)) : 1),
+  DEVICE Channel(const Norm& norm, int channels, int c, double first, double second)
+      : weight(Acc(read_now(norm.weight, c, 1))),
+        bias(Acc(read_now(norm.bias, c))),
+        count(kTraining ? __ldcg(norm.statistics + 2 * int64(channels)) : 1),
         mean(kTraining ? first / fmax(count, 1.0) : first),
         variance(kTraining ? second / fmax(count, 1.0) : second) {
     if (kTraining && !kCentred) variance = fma(-mean, mean, variance);
     if (kTraining && variance < 0) variance = 0;
-    inv_std = rsqrt(variance + layer.eps);
+    inv_std = rsqrt(variance + norm.eps);
   }
 
-  DEVICE Channel(const Layer& layer, int channels, int c)
-      : Channel(layer, channels, c, __ldcg(layer.statistics + c), __ldcg(layer.statistics + channels + c)) {}
+  DEVICE Channel(const Norm& norm, int channels, int c)
+      : Channel(norm, channels, c, __ldcg(norm.statistics + c), __ldcg(norm.statistics + channels + c)) {}
 
   DEVICE Affine affine() const {
     const Acc centre = mean;

@@ -33,7 +33,7 @@ enum Fault : unsigned { kNone, kMismatch, kTimeout, kOverlap };
 // In host memory. It is the Status of syncnorm/cuda/exchange/peer.py.
 struct Status {
   uint64 limit;  // Nanoseconds to wait, by the host.
-  uint64 layer, mine, theirs;
+  uint64 identity, mine, theirs;
   unsigned missing;  // Bits for the ranks that this one has long been waiting for.
   unsigned rank;     // The one whose header is `theirs`.
   unsigned fault;
@@ -45,7 +45,7 @@ struct Arguments {
   volatile Status* status;
   double* values;
   uint64 call;  // The width and direction, which all ranks must agree on.
-  uint64 layer;
+  uint64 identity;
   int length;
   int rank;
   int ranks;
@@ -72,10 +72,10 @@ DEVICE Line peek(const Line* line) {
 }
 
 // Tells the host of the first fault, and holds the stream until it has heard.
-__device__ __noinline__ void report(Inbox* inbox, volatile Status* status, Fault fault, uint64 layer,
+__device__ __noinline__ void report(Inbox* inbox, volatile Status* status, Fault fault, uint64 identity,
                                     uint64 mine, uint64 theirs, unsigned rank) {
   if (atomicExch(&inbox->failed, 1)) return;
-  status->layer = layer, status->mine = mine, status->theirs = theirs, status->rank = rank;
+  status->identity = identity, status->mine = mine, status->theirs = theirs, status->rank = rank;
   __threadfence_system();
   status->fault = fault;
   for (const uint64 start = now(); !status->is_heard && now() - start < kLongestHold;) __nanosleep(10000);
@@ -99,7 +99,7 @@ DEVICE bool receive(const Arguments& a, Inbox* inbox, int index, unsigned epoch,
       if (seen[r].low >> 32 != epoch || seen[r].high >> 32 != epoch) {
         missing |= 1 << r;
       } else if (is_header && bits[r] != a.call) {
-        report(inbox, a.status, kMismatch, a.layer, a.call, bits[r], r);
+        report(inbox, a.status, kMismatch, a.identity, a.call, bits[r], r);
         return false;
       }
     }
@@ -112,7 +112,7 @@ DEVICE bool receive(const Arguments& a, Inbox* inbox, int index, unsigned epoch,
     if (waited < kReportAfter) continue;
     if (is_header || threadIdx.x == 0) a.status->missing = missing, has_reported = true;
     if (waited > a.status->limit) {
-      report(inbox, a.status, kTimeout, a.layer, a.call, 0, __ffs(missing) - 1);
+      report(inbox, a.status, kTimeout, a.identity, a.call, 0, __ffs(missing) - 1);
       return false;
     }
   }
@@ -135,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) syncnorm_peer(const __gri
     const uint64 state = atomicAdd(&inbox->state, uint64(mark) << 32);
     const unsigned running = state >> 32, blocks = running & 0xff;
     const bool is_alone = running == blocks * mark && blocks < gridDim.x;
-    if (!is_alone) report(inbox, a.status, kOverlap, a.layer, a.call, 0, a.rank);
+    if (!is_alone) report(inbox, a.status, kOverlap, a.identity, a.call, 0, a.rank);
     previous = state;
     shared_epoch = has_failed || !is_alone ? 0 : previous == kLastEpoch ? 1 : previous + 1;
   }

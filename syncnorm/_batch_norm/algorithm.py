@@ -13,13 +13,15 @@ from .call import Inputs, Needs, Saved, Spec, Steps
 Gradients = tuple[Tensor | None, ...]  # In the order of `Needs`.
 
 
-def forward(spec: Spec, steps: Steps, inputs: Inputs, exchange: Any, layer: int) -> tuple[Any, ...]:
+def forward(
+    spec: Spec, steps: Steps, inputs: Inputs, exchange: Any, identity: int
+) -> tuple[Any, ...]:
     """Returns the output, the values of `Saved`, and the statistics."""
     sums = None
     for _ in range(1 + spec.is_centred if spec.options.training else 0):
         sums = steps.local_stats(inputs, sums)
         if exchange is not None:
-            sums = exchange.all_reduce(sums, FORWARD, layer)
+            sums = exchange.all_reduce(sums, FORWARD, identity)
     output, statistics, open_bits = steps.affine(inputs, sums)
     values = (None, output) if spec.options.inplace else (inputs.input, None)
     residual = inputs.residual if spec.saves_residual else None
@@ -34,19 +36,19 @@ def backward(
     statistics: Tensor,
     needs: Needs,
     exchange: Any,
-    layer: int,
+    identity: int,
 ) -> tuple[Any, ...]:
     """Returns the gradients, and the sums of all ranks."""
     training, grad_input, grad_weight, grad_bias, sums = spec.options.training, *[None] * 4
     if training or needs.weight or needs.bias or spec.gives_g:
-        local = steps.backward_stats(gradient, saved, statistics, needs, layer)
+        local = steps.backward_stats(gradient, saved, statistics, needs, identity)
         sums, grad_weight, grad_bias, g = local
         gradient = gradient if g is None else g
         if exchange is not None:  # Even if this rank needs no input gradient: another may.
-            sums = exchange.all_reduce(sums, BACKWARD, layer)
+            sums = exchange.all_reduce(sums, BACKWARD, identity)
     if needs.input:
         totals = sums if training else None
-        grad_input = steps.backward_data(gradient, saved, statistics, totals, layer)
+        grad_input = steps.backward_data(gradient, saved, statistics, totals, identity)
     elif training and exchange is not None:
-        steps.finish(sums, layer)
+        steps.finish(sums, identity)
     return grad_input, grad_weight, grad_bias, gradient if needs.residual else None, sums

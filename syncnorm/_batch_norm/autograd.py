@@ -32,13 +32,13 @@ class SyncBatchNormFunction(torch.autograd.Function):
         residual: Tensor | None,
         call: tuple[Plan, Inputs, Exchange | None, int],
     ) -> Tensor:
-        plan, inputs, exchange, layer = call
-        output, *saved, statistics = plan.forward(inputs, exchange, layer)
+        plan, inputs, exchange, identity = call
+        output, *saved, statistics = plan.forward(inputs, exchange, identity)
         if output is input:
             ctx.mark_dirty(input)
         ctx.save_for_backward(*saved)
         # No hook sees the statistics, since one that rounds would ruin them.
-        ctx.call, ctx.statistics = (plan, exchange, layer), statistics
+        ctx.call, ctx.statistics = (plan, exchange, identity), statistics
         return output
 
     @staticmethod
@@ -48,7 +48,7 @@ class SyncBatchNormFunction(torch.autograd.Function):
 
 
 def _backward(
-    plan: Plan, exchange: Exchange | None, layer: int, flags: Sequence[bool], *tensors: Any
+    plan: Plan, exchange: Exchange | None, identity: int, flags: Sequence[bool], *tensors: Any
 ) -> Sequence[Any]:
     gradient, saved, statistics = tensors[0], Saved(*tensors[1:-1]), tensors[-1]
     if gradient is None:  # The other ranks wait for this one's sums all the same.
@@ -65,8 +65,8 @@ def _backward(
         elif not needs_formulas:
             gradient, saved = plan.admit_backward(gradient, saved)
     if needs_formulas:
-        return formulas.backward(plan, gradient, saved, statistics, needs, exchange, layer)
-    return plan.backward(gradient, saved, statistics, needs, exchange, layer)
+        return formulas.backward(plan, gradient, saved, statistics, needs, exchange, identity)
+    return plan.backward(gradient, saved, statistics, needs, exchange, identity)
 
 
 def _check_alone(exchange: Exchange | None) -> None:
@@ -94,9 +94,9 @@ def native_function(plan: EagerPlan) -> Any:
     return plan.function
 
 
-def apply(plan: EagerPlan, inputs: Inputs, exchange: Exchange | None, layer: int) -> Tensor:
+def apply(plan: EagerPlan, inputs: Inputs, exchange: Exchange | None, identity: int) -> Tensor:
     """The tensors have passed the gate."""
     function = native_function(plan)
-    if function is not None and (outputs := function(plan, inputs, exchange, layer)):
+    if function is not None and (outputs := function(plan, inputs, exchange, identity)):
         return outputs[0]
-    return _apply_in_python(*inputs[:4], (plan, inputs, exchange, layer))
+    return _apply_in_python(*inputs[:4], (plan, inputs, exchange, identity))

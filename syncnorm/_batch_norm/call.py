@@ -163,17 +163,23 @@ class Steps(Protocol):
         saved: Saved,
         statistics: Tensor,
         needs: Needs,
-        layer: int,
+        identity: int,
         /,
     ) -> LocalGradients: ...
 
     def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, layer: int, /
+        self,
+        gradient: Tensor,
+        saved: Saved,
+        statistics: Tensor,
+        sums: Tensor | None,
+        identity: int,
+        /,
     ) -> Tensor:
         """Returns the input gradient. `gradient` is g where the first step gave it, and else the
         output's. `sums` are the totals of that step's, in training, whose marks it compares."""
 
-    def finish(self, sums: Any, layer: int, /) -> None:
+    def finish(self, sums: Any, identity: int, /) -> None:
         """Compares the marks and closes the ticket, where no input gradient is needed."""
 
 

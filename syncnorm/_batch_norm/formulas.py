@@ -46,16 +46,16 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, sums: Tensor, exchange: Exchange, layer: int, *anchors: Tensor | None
+        ctx: Any, sums: Tensor, exchange: Exchange, identity: int, *anchors: Tensor | None
     ) -> Tensor:
-        ctx.call = exchange, layer, len(anchors)
+        ctx.call = exchange, identity, len(anchors)
         copy = sums.clone(memory_format=torch.contiguous_format)
-        return exchange.all_reduce_alone(copy, DOUBLE_BACKWARD, layer)
+        return exchange.all_reduce_alone(copy, DOUBLE_BACKWARD, identity)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        exchange, layer, anchors = ctx.call
-        return _AllReduce.apply(gradient, exchange, layer), None, None, *[None] * anchors
+        exchange, identity, anchors = ctx.call
+        return _AllReduce.apply(gradient, exchange, identity), None, None, *[None] * anchors
 
 
 def backward(
@@ -65,7 +65,7 @@ def backward(
     statistics: Tensor,
     needs: Needs,
     exchange: Exchange | None,
-    layer: int,
+    identity: int,
 ) -> Gradients:
     """In float64."""
     options, input, weight, bias = plan.spec.options, saved.input, saved.weight, saved.bias
@@ -83,7 +83,7 @@ def backward(
         count: Any = input.numel() // channels if valid is None else valid.sum()
         if exchange is not None:
             sums = torch.cat([first, second, first.new_zeros(1) + count])
-            sums = _AllReduce.apply(sums, exchange, layer, weight, bias)
+            sums = _AllReduce.apply(sums, exchange, identity, weight, bias)
             first, second, count = sums[:channels], sums[channels:-1], sums[-1].detach()
         count = count + (count == 0)
         return (first / count).view(shape), (second / count).view(shape)

@@ -85,18 +85,18 @@ def _known_call(
 ) -> Tensor | None:
     """None unless the call is like one that has passed the checks."""
     for plan in _plans.alike(inputs, options):
-        exchange, layer = None, 0
+        exchange, identity = None, 0
         if group is not None:
             # To set one up may take all ranks, so that waits for the checks.
             if (exchange := known_exchange(group, plan.device, name)) is None:
                 return None
             _, weight, _, _, _, mean, _, _ = inputs
-            layer = names.identify(name, weight if mean is None else mean)
+            identity = names.identify(name, weight if mean is None else mean)
         if plan.function is not None:
-            if outputs := plan.function(plan, inputs, exchange, layer):
+            if outputs := plan.function(plan, inputs, exchange, identity):
                 return outputs[0]
         elif plan.gate.knows(inputs):
-            return apply(plan, Inputs(*inputs), exchange, layer)
+            return apply(plan, Inputs(*inputs), exchange, identity)
     return None
 
 
@@ -134,10 +134,13 @@ def _plan_and_run(spec: Spec, inputs: Inputs, group: "Asked | None", name: str |
     admitted = Inputs(*plan.gate.admit(inputs))
     if is_checked_for_good(inputs.input, spec.options):
         _plans.add(admitted, spec.options, plan)
-    exchange, layer = None, 0
+    exchange, identity = None, 0
     if group is not None:
-        exchange, layer = exchange_of(group, plan.device, name), names.identify(name, admitted.own)
-    output = apply(plan, admitted, exchange, layer)
+        exchange, identity = (
+            exchange_of(group, plan.device, name),
+            names.identify(name, admitted.own),
+        )
+    output = apply(plan, admitted, exchange, identity)
     if spec.options.training:
         write_back(inputs, admitted)
     return output

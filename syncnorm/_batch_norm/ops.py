@@ -77,12 +77,12 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     with on_device_of(given.input):
         plan, inputs = _admit(given, options, for_backward)
         if sums is None:
-            exchange, layer = None, 0
+            exchange, identity = None, 0
             if group is not None:
                 name = name_by_weight(given.weight)
                 exchange = exchange_of(groups.named(group), plan.device, name)
-                layer = identify(name, inputs.own)
-            output, *saved, statistics = plan.forward(inputs, exchange, layer)
+                identity = identify(name, inputs.own)
+            output, *saved, statistics = plan.forward(inputs, exchange, identity)
             bits = Saved(*saved).open_bits
         else:
             if inputs.num_batches_tracked is not None:
@@ -147,7 +147,7 @@ def _admit_backward(arguments: tuple[Any, ...]) -> tuple[EagerPlan, Tensor, Save
     return plan, gradient, saved, statistics
 
 
-def _layer(arguments: tuple[Any, ...]) -> int:
+def _identity(arguments: tuple[Any, ...]) -> int:
     weight = Saved(*arguments[_SAVED]).weight
     return identify(arguments[_NAME] or name_by_weight(weight), weight)
 
@@ -155,8 +155,8 @@ def _layer(arguments: tuple[Any, ...]) -> int:
 def _run_backward_stats(*arguments: Any) -> list[Tensor]:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        needs, layer = _needs(arguments[_OWN]), _layer(arguments)
-        return present(plan.steps.backward_stats(gradient, saved, statistics, needs, layer))
+        needs, identity = _needs(arguments[_OWN]), _identity(arguments)
+        return present(plan.steps.backward_stats(gradient, saved, statistics, needs, identity))
 
 
 def _fake_backward_stats(*arguments: Any) -> list[Tensor]:
@@ -177,8 +177,8 @@ backward_stats = define(
 def _run_backward_data(*arguments: Any) -> Tensor:
     with on_device_of(arguments[0]):
         plan, gradient, saved, statistics = _admit_backward(arguments)
-        sums, layer = arguments[_OWN], _layer(arguments)
-        return plan.steps.backward_data(gradient, saved, statistics, sums, layer)
+        sums, identity = arguments[_OWN], _identity(arguments)
+        return plan.steps.backward_data(gradient, saved, statistics, sums, identity)
 
 
 def _fake_backward_data(*arguments: Any) -> Tensor:
@@ -201,7 +201,7 @@ def _run_backward(*arguments: Any) -> list[Tensor]:
         plan, gradient, saved, statistics = _admit_backward(arguments)
         exchange = exchange_of(groups.named(group), plan.device)
         grad_input, *parameters, g, sums = plan.backward(
-            gradient, saved, statistics, needs, exchange, _layer(arguments)
+            gradient, saved, statistics, needs, exchange, _identity(arguments)
         )
     return present([sums, *parameters, None if g is gradient else g, grad_input])
 
@@ -294,9 +294,9 @@ class TracedPlan(Plan):
         statistics: Tensor,
         needs: Needs,
         exchange: Exchange | None,
-        layer: int,
+        identity: int,
     ) -> Sequence[Any]:
-        *gradients, sums = super().backward(gradient, saved, statistics, needs, exchange, layer)
+        *gradients, sums = super().backward(gradient, saved, statistics, needs, exchange, identity)
         if exchange is not None and not needs.input:
             gradients = [None if each is None else after(each, sums) for each in gradients]
         return *gradients, sums

@@ -30,8 +30,8 @@ class Plan:
     spec: Spec
     steps: Steps
 
-    def forward(self, inputs: Inputs, exchange: Exchange | None, layer: int) -> Sequence[Any]:
-        return algorithm.forward(self.spec, self.steps, inputs, exchange, layer)
+    def forward(self, inputs: Inputs, exchange: Exchange | None, identity: int) -> Sequence[Any]:
+        return algorithm.forward(self.spec, self.steps, inputs, exchange, identity)
 
     def backward(
         self,
@@ -40,9 +40,9 @@ class Plan:
         statistics: Tensor,
         needs: Needs,
         exchange: Exchange | None,
-        layer: int,
+        identity: int,
     ) -> Sequence[Any]:
-        call = gradient, saved, statistics, needs, exchange, layer
+        call = gradient, saved, statistics, needs, exchange, identity
         return algorithm.backward(self.spec, self.steps, *call)
 
     def admit_backward(self, grad_output: Tensor, saved: Saved) -> tuple[Tensor, Saved]:
@@ -113,8 +113,8 @@ class ProgramPlan(EagerPlan):
     def steps(self) -> Steps:  # type: ignore[override]
         return programs.SingleSteps(self.runner)
 
-    def forward(self, inputs: Inputs, exchange: Exchange | None, layer: int) -> Sequence[Any]:
-        return self.runner.run(programs.forward, (), inputs, exchange, layer)
+    def forward(self, inputs: Inputs, exchange: Exchange | None, identity: int) -> Sequence[Any]:
+        return self.runner.run(programs.forward, (), inputs, exchange, identity)
 
     def backward(
         self,
@@ -123,10 +123,10 @@ class ProgramPlan(EagerPlan):
         statistics: Tensor,
         needs: Needs,
         exchange: Exchange | None,
-        layer: int,
+        identity: int,
     ) -> Sequence[Any]:
         tensors = gradient, *saved, statistics
-        return self.runner.run(programs.backward, (needs,), tensors, exchange, layer)
+        return self.runner.run(programs.backward, (needs,), tensors, exchange, identity)
 
 
 @functools.lru_cache(SHARED_PLANS)

@@ -28,7 +28,7 @@ class _EmittedExchange:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
 
-    def all_reduce(self, sums: Any, direction: int, layer: int) -> Any:
+    def all_reduce(self, sums: Any, direction: int, identity: int) -> Any:
         self._builder.all_reduce(sums, direction)
         return sums
 
@@ -83,15 +83,17 @@ class SingleSteps:
         return self._run(_forward_step, (False, sums is not None), (*inputs, sums))
 
     def backward_stats(
-        self, gradient: Tensor, saved: Saved, statistics: Tensor, needs: Needs, layer: int
+        self, gradient: Tensor, saved: Saved, statistics: Tensor, needs: Needs, identity: int
     ) -> LocalGradients:
         tensors = gradient, *saved, statistics
-        return LocalGradients(*self._run(_backward_stats, (needs,), tensors, None, layer))
+        return LocalGradients(*self._run(_backward_stats, (needs,), tensors, None, identity))
 
     def backward_data(
-        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, layer: int
+        self, gradient: Tensor, saved: Saved, statistics: Tensor, sums: Tensor | None, identity: int
     ) -> Tensor:
-        return self._run(_backward_data, (), (gradient, *saved, statistics, sums), None, layer)[0]
+        return self._run(_backward_data, (), (gradient, *saved, statistics, sums), None, identity)[
+            0
+        ]
 
-    def finish(self, sums: Tensor, layer: int) -> None:
+    def finish(self, sums: Tensor, identity: int) -> None:
         raise NotImplementedError("only a whole direction has a ticket to close")

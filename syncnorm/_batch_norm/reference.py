@@ -55,9 +55,9 @@ def _unpack(packed: Tensor, like: Tensor) -> Tensor:
 class _Channels:
     """Per-channel values, as in kernels/batch_norm/channel.cuh."""
 
-    def __init__(self, x: Tensor, statistics: Tensor, layer: Inputs | Saved, spec: Spec) -> None:
+    def __init__(self, x: Tensor, statistics: Tensor, tensors: Inputs | Saved, spec: Spec) -> None:
         self.options = options = spec.options
-        weight, bias = layer.weight, layer.bias
+        weight, bias = tensors.weight, tensors.bias
         self.mean, self.variance = statistics[: 2 * x.shape[1]].view(2, -1)
         if options.training:
             count = statistics[-1].clamp(min=1)
@@ -198,12 +198,12 @@ class ReferenceSteps:
         saved: Saved,
         statistics: Tensor,
         needs: Needs,
-        layer: int,
+        identity: int,
     ) -> LocalGradients:
         values, weight, bias = saved.values, saved.weight, saved.bias
         channels = _Channels(values, statistics, saved, self.spec)
         sums, total, products = _new_sums(values, None)
-        sums[-1] = mismatch.mark(layer)
+        sums[-1] = mismatch.mark(identity)
         whole_g, of_sum = self._empty() if self.spec.gives_g else None, []
         if whole_g is not None:
             extra = (
@@ -231,12 +231,12 @@ class ReferenceSteps:
         saved: Saved,
         statistics: Tensor,
         sums: Tensor | None,
-        layer: int,
+        identity: int,
     ) -> Tensor:
         values = saved.values
         channels = _Channels(values, statistics, saved, self.spec)
         if sums is not None:
-            self.finish(sums, layer)
+            self.finish(sums, identity)
             mean_g, mean_product = (sums[:-1] / statistics[-1]).view(2, -1)
             slope = mean_product * channels.unit
             constant = _column(mean_g - channels.remainder * slope, values)
@@ -252,5 +252,5 @@ class ReferenceSteps:
                 dx.masked_fill_(~valid, 0)
         return grad_input
 
-    def finish(self, sums: Tensor, layer: int) -> None:
-        mismatch.check(float(sums[-1]), layer)
+    def finish(self, sums: Tensor, identity: int) -> None:
+        mismatch.check(float(sums[-1]), identity)

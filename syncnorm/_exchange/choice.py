@@ -126,7 +126,7 @@ class _LateExchange(Exchange):
 class _DeferredExchange(_LateExchange):
     """Before each all-reduce, the ranks answer a roll call, or in debug mode compare places."""
 
-    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+    def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
         asked, name = self.asked, self._layer_name
         if direction == FORWARD:
             _call_roll_if_due()
@@ -137,7 +137,7 @@ class _DeferredExchange(_LateExchange):
             if is_part or attendance.absent():
                 group = _find(asked, self.device, name).group
             debug.watcher(group, name, DIRECTIONS[direction], sums.numel() // 2)
-        return _find(asked, self.device, name).all_reduce_alone(sums, direction, layer)
+        return _find(asked, self.device, name).all_reduce_alone(sums, direction, identity)
 
 
 class TracedExchange(_LateExchange):
@@ -151,14 +151,14 @@ class TracedExchange(_LateExchange):
         super().__init__(asked, device, name)
         self.alias = groups.alias(asked, device)
 
-    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+    def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
         if is_traced(sums):
             distributed.reserve_name(self.alias, self.group)
             return distributed.traceable_all_reduce(sums, self.alias)
         name, device = self._layer_name, self.device
         if type(sums) is Tensor:  # A mode on one rank must not take that rank to another exchange.
-            layer = names.identify(name, None)
-            return exchange_of(self.asked, device, name).all_reduce_alone(sums, direction, layer)
+            identity = names.identify(name, None)
+            return exchange_of(self.asked, device, name).all_reduce_alone(sums, direction, identity)
         if direction == FORWARD:
             _call_roll_if_due()
         group = _find(self.asked, device, name).group

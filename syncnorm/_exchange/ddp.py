@@ -25,7 +25,7 @@ joined: "weakref.WeakSet[Any]" = weakref.WeakSet()  # torch leaves a model marke
 class _First(NamedTuple):
     """A model's first synchronised layer."""
 
-    layer: int
+    identity: int
     channels: int
     tickets: Exchange
 
@@ -48,11 +48,11 @@ def _start_forward(ddp: Any, start: Callable[..., Any], *inputs: Any) -> Any:
     _warn_of_plain_join(ddp)
     if not ddp.will_sync_module_buffers() or (first := _first_of(ddp)) is None:
         return start(*inputs)
-    layer, channels, tickets = first
+    identity, channels, tickets = first
     with torch.cuda.device(tickets.device):
-        tickets.write_ticket(BROADCAST, layer, channels)
+        tickets.write_ticket(BROADCAST, identity, channels)
     try:
-        with stalls.explained(lambda: names.describe(layer, BROADCAST, channels)):
+        with stalls.explained(lambda: names.describe(identity, BROADCAST, channels)):
             return start(*inputs)
     finally:
         with torch.cuda.device(tickets.device):

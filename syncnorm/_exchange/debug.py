@@ -98,8 +98,8 @@ class Watcher:
         check_number("timeout", timeout, 1e-9, LARGEST, "a positive number of seconds")
         self.timeout = timeout
 
-    def __call__(self, group: Group, layer: str | None, direction: str, channels: int) -> None:
-        self.meet(group, f"{names.called(layer)}, {direction}, {channels} channels")
+    def __call__(self, group: Group, name: str | None, direction: str, channels: int) -> None:
+        self.meet(group, f"{names.called(name)}, {direction}, {channels} channels")
 
     def meet(self, group: Group, place: str) -> None:
         if store_of(group) is None:

@@ -16,7 +16,7 @@ CLOSED, FORWARD, BACKWARD, DOUBLE_BACKWARD, BROADCAST = range(len(names.DIRECTIO
 
 
 class Exchange:
-    """For one group on one device, through the process group. `layer` is explained in `names`."""
+    """For one group on one device, through the process group. `names` explains `identity`."""
 
     name = "torch"
     obstacle = ""  # What kept the exchange that was asked for from being used.
@@ -30,10 +30,10 @@ class Exchange:
             raise RuntimeError("the process group of this layer's forward pass has been destroyed")
         return group
 
-    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+    def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
         """Returns the total. It may be `sums` itself, overwritten."""
         timeouts.pass_on(self.group)
-        with stalls.explained(lambda: names.describe(layer, direction, sums.numel() // 2)):
+        with stalls.explained(lambda: names.describe(identity, direction, sums.numel() // 2)):
             dist.all_reduce(sums, group=self.group)
         return sums
 
@@ -55,21 +55,21 @@ class Exchange:
         success then goes to `finish`."""
         return self.slot(), 0, 0
 
-    def write_ticket(self, direction: int, layer: int = 0, channels: int = 0) -> None:
+    def write_ticket(self, direction: int, identity: int = 0, channels: int = 0) -> None:
         """By a kernel of its own, where no step stands beside the exchange."""
         if self.watch is not None:
             slot = self._slot_in(self.watch)
-            cuda_backend("exchange.tickets").write(self.device, slot, layer, direction, channels)
+            cuda_backend("exchange.tickets").write(self.device, slot, identity, direction, channels)
 
     def abandon(self) -> None:
         """After an error: no kernel may be left to close the ticket, and that is no stall."""
         if self.watch is not None:
             self.watch.slots.pop(cuda.current_stream(self.device), None)
 
-    def all_reduce_alone(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+    def all_reduce_alone(self, sums: Tensor, direction: int, identity: int) -> Tensor:
         """`all_reduce` where no step stands on either side."""
-        self.write_ticket(direction, layer, sums.numel() // 2)
+        self.write_ticket(direction, identity, sums.numel() // 2)
         try:
-            return self.all_reduce(sums, direction, layer)
+            return self.all_reduce(sums, direction, identity)
         finally:
             self.write_ticket(CLOSED)

@@ -21,19 +21,19 @@ class RankMismatchWarning(RuntimeWarning):
     __module__ = "syncnorm"
 
 
-def mark(layer: int) -> int:
-    tag = layer >> names.ADDRESS_BITS
+def mark(identity: int) -> int:
+    tag = identity >> names.ADDRESS_BITS
     return tag and (1 << _COUNT_SHIFT) + tag
 
 
-def check(total: float, layer: int) -> None:
-    if (mine := mark(layer)) and total != total // (1 << _COUNT_SHIFT) * mine:
-        _warn(layer)
+def check(total: float, identity: int) -> None:
+    if (mine := mark(identity)) and total != total // (1 << _COUNT_SHIFT) * mine:
+        _warn(identity)
 
 
-def _warn(layer: int) -> None:
+def _warn(identity: int) -> None:
     warnings.warn(
-        f"{names.called(*names.tagged(layer))} on this rank was synchronised with a different "
+        f"{names.called(*names.tagged(identity))} on this rank was synchronised with a different "
         "layer on another rank, so its statistics and gradients are wrong. All ranks must run the "
         "same layers in the same order. The usual causes are branches that depend on the data or "
         "the rank, and layers that are dropped at random (LayerDrop, stochastic depth) with a "
@@ -43,7 +43,7 @@ def _warn(layer: int) -> None:
     )
 
 
-# A kernel that finds a mismatch leaves its `layer` here, in host memory, unless one is there.
+# A kernel that finds a mismatch leaves its `identity` here, in host memory, unless one is there.
 word = ctypes.c_uint64()
 _is_pinned = False
 
@@ -58,6 +58,6 @@ def address() -> int:
 
 
 def poll() -> None:
-    if layer := word.value:
+    if identity := word.value:
         word.value = 0
-        _warn(layer)
+        _warn(identity)

@@ -1,6 +1,6 @@
 """Tells the synchronised layers apart, across ranks and after a fault.
 
-Each call carries one number, `layer`. Its upper bits are a tag of the layer's name, which is the
+Each call carries one number, `identity`. Its upper bits are a tag of the layer's name, which is the
 same on all ranks. Its lower bits are those of the address of one of its tensors, by which a fault
 finds a layer whose name the call does not know.
 """
@@ -136,10 +136,10 @@ def called(*names: str | None) -> str:
     return f"layer {' or '.join(map(repr, known))}" if known else "an unnamed layer"
 
 
-def tagged(layer: int) -> set[str]:
-    return _by_tag.get(layer >> ADDRESS_BITS, set())
+def tagged(identity: int) -> set[str]:
+    return _by_tag.get(identity >> ADDRESS_BITS, set())
 
 
-def describe(layer: int, direction: int, channels: int) -> str:
-    names = tagged(layer) or _names_at(layer & _ADDRESS, channels)
+def describe(identity: int, direction: int, channels: int) -> str:
+    names = tagged(identity) or _names_at(identity & _ADDRESS, channels)
     return f"{called(*names)}, {DIRECTIONS[direction]}, {channels} channels"

@@ -78,10 +78,10 @@ class NcclExchange(Exchange):
     def _address(self) -> int:
         return ctypes.cast(self._all_reduce, c_void_p).value or 0
 
-    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+    def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
         communicator = self._communicator()
         if not communicator:  # torch's first call on this device makes it.
-            return super().all_reduce(sums, direction, layer)
+            return super().all_reduce(sums, direction, identity)
         self._is_under_way = True
         at, stream = sums.data_ptr(), cuda.current_stream(self.device)
         if result := self._all_reduce(at, at, sums.numel(), _FLOAT64, _SUM, communicator, stream):

@@ -84,11 +84,11 @@ class PeerExchange(Exchange):
                 raise UnavailableError("a trial exchange through peer memory failed")
         port.status.is_heard = 0
 
-    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> Tensor:
+    def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
         self._check_group()
         if self._status.fault:
             self._raise()
-        self._port.all_reduce(sums, direction, layer)
+        self._port.all_reduce(sums, direction, identity)
         return sums
 
     def _raise(self) -> NoReturn:
@@ -113,7 +113,7 @@ class PeerExchange(Exchange):
 
     def _describe_fault(self) -> str:
         status, me = self._status, self._ranks[self._port.rank]
-        place = names.describe(status.layer, status.mine & 255, status.mine >> 9)
+        place = names.describe(status.identity, status.mine & 255, status.mine >> 9)
         other = f"rank {self._ranks[status.rank]}"
         if status.fault == _MISMATCH:
             theirs = f"{names.DIRECTIONS[status.theirs & 255]}, {status.theirs >> 9} channels"

@@ -34,7 +34,7 @@ class Slot(ctypes.Structure):
     """See kernels/exchange/ticket.cuh."""
 
     _fields_ = (
-        ("layer", ctypes.c_uint64),
+        ("identity", ctypes.c_uint64),
         ("channels", ctypes.c_uint32),
         ("direction", ctypes.c_uint16),  # 0 once the exchange is over.
         ("is_seen", ctypes.c_uint16),  # Set by the watchdog, and wiped by each write of a kernel.
@@ -102,7 +102,7 @@ def _give_up(group: Group, ticket: Slot, problem: str) -> None:
     deed = _KEEPS_THE_PROCESS.get(handling, "Ending the process")
     try:
         try:
-            place = names.describe(ticket.layer, ticket.direction, ticket.channels)
+            place = names.describe(ticket.identity, ticket.direction, ticket.channels)
             rank = groups.ranks(group)[group.rank()]
         except Exception:
             place, rank = "a layer", group.rank()
@@ -133,12 +133,12 @@ def _look(reference: "weakref.ref[Watch]", elapsed: float) -> None:
 
 def _report_mismatch() -> None:
     """The next call of a layer would, but none has come, as when a graph is replayed."""
-    layer = mismatch.word.value
+    identity = mismatch.word.value
     try:
         mismatch.poll()
     except Warning:  # Warnings are errors, and this thread cannot end the step.
         traceback.print_exc()
-        mismatch.word.value = layer
+        mismatch.word.value = identity
         raise
 
 

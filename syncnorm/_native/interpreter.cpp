@@ -56,7 +56,7 @@ struct Function {
 struct Call {
   std::shared_ptr<Function> function;
   py::object plan, exchange;
-  Address layer = 0;
+  Address identity = 0;
 };
 
 struct Backward final : autograd::Node {
@@ -103,7 +103,7 @@ struct Backward final : autograd::Node {
   py::object fallback() const {
     const Function& function = *call->function;
     return py::module_::import("functools")
-        .attr("partial")(function.fallback, call->plan, call->exchange, call->layer,
+        .attr("partial")(function.fallback, call->plan, call->exchange, call->identity,
                          flags(needs(), function.inputs));
   }
 
@@ -129,7 +129,7 @@ struct Backward final : autograd::Node {
     if (!program || !program->accepts(slots))
       return gradients_from(fallback()(*py::cast(variable_list(&slots[0], &slots[count]))));
 
-    const Link link(call->exchange, call->layer);
+    const Link link(call->exchange, call->identity);
     const py::gil_scoped_release unlocked;
     program->run(slots, link);
     variable_list gradients(num_outputs());
@@ -146,7 +146,7 @@ struct Backward final : autograd::Node {
     args.collect(kept);
     args.collect(reinterpret_cast<Address>(call->plan.ptr()));
     args.collect(reinterpret_cast<Address>(call->exchange.ptr()));
-    args.collect(call->layer);
+    args.collect(call->identity);
     args.collect(Address(needs()));
   }
 
@@ -202,19 +202,19 @@ py::tuple first_results(const Program& program, const Slots& slots, size_t count
   return results;
 }
 
-void run_unlocked(const Program& program, Slots& slots, py::handle exchange, Address layer) {
+void run_unlocked(const Program& program, Slots& slots, py::handle exchange, Address identity) {
   const c10::DeviceGuard device(program.device());
-  const Link link(exchange, layer);
+  const Link link(exchange, identity);
   const py::gil_scoped_release unlocked;
   program.run(slots, link);
 }
 
 py::object run(const Program& program, const py::tuple& tensors, py::handle exchange,
-               Address layer) {
+               Address identity) {
   HANDLE_TH_ERRORS
   Slots slots;
   TORCH_CHECK(unpack(tensors, slots, true), "a program's arguments must be tensors");
-  run_unlocked(program, slots, exchange, layer);
+  run_unlocked(program, slots, exchange, identity);
   return first_results(program, slots, program.results.size());
   END_HANDLE_TH_ERRORS_PYBIND
 }
@@ -244,7 +244,7 @@ void tie_into_graph(std::unique_ptr<Call> call, const Slots& slots) {
 
 // Every guard comes before any effect.
 py::object call(const std::shared_ptr<Function>& function, const py::object& plan,
-                const py::tuple& tensors, const py::object& exchange, Address layer) {
+                const py::tuple& tensors, const py::object& exchange, Address identity) {
   HANDLE_TH_ERRORS
   Slots slots;
   if (!unpack(tensors, slots, false) || !function->forward.accepts(slots)) return py::none();
@@ -254,9 +254,9 @@ py::object call(const std::shared_ptr<Function>& function, const py::object& pla
   const auto others = slots.begin() + function->inputs;
   if (std::any_of(others, slots.end(), needs_gradient)) return py::none();
 
-  run_unlocked(function->forward, slots, exchange, layer);
+  run_unlocked(function->forward, slots, exchange, identity);
   if (at::GradMode::is_enabled() && std::any_of(slots.begin(), others, needs_gradient))
-    tie_into_graph(std::make_unique<Call>(Call{function, plan, exchange, layer}), slots);
+    tie_into_graph(std::make_unique<Call>(Call{function, plan, exchange, identity}), slots);
   return first_results(function->forward, slots, function->outputs);
   END_HANDLE_TH_ERRORS_PYBIND
 }

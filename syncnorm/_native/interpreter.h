@@ -21,7 +21,7 @@ using at::Tensor;
 using Address = uint64_t;
 
 constexpr int kSlots = 28, kMostWords = 64;
-enum Register : uint8_t { kTicket = kSlots - 4, kLayer, kCounters, kPartials };
+enum Register : uint8_t { kTicket = kSlots - 4, kIdentity, kCounters, kPartials };
 using Slots = std::array<Tensor, kSlots>;
 
 inline py::handle item(py::handle tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
@@ -194,7 +194,7 @@ class Driver {
 
 // One direction's use of the group. It is made with the GIL, and borrows the exchange.
 struct Link {
-  Link(py::handle given, Address layer) : layer(layer) {
+  Link(py::handle given, Address identity) : identity(identity) {
     if (given.is_none()) return;
     exchange = given;
     const py::tuple opened = exchange.attr("open")();
@@ -204,7 +204,7 @@ struct Link {
   }
 
   py::handle exchange;
-  Address layer, ticket = 0, communicator = 0;  // Without a communicator, Python does it.
+  Address identity, ticket = 0, communicator = 0;  // Without a communicator, Python does it.
   int (*all_reduce)(Address, Address, size_t, int, int, Address, Address) = nullptr;
 };
 
@@ -244,7 +244,7 @@ class Program {
     State state{slots, {}, link, driver_->stream()};
     std::transform(slots.begin(), slots.end(), state.addresses.begin(), address_of);
     state.addresses[kTicket] = link.ticket;
-    state.addresses[kLayer] = link.layer;
+    state.addresses[kIdentity] = link.identity;
     try {
       for (const Op& op : ops_) std::visit([&](const auto& each) { this->step(each, state); }, op);
     } catch (...) {
@@ -323,7 +323,7 @@ class Program {
       link.exchange.attr("finish")(status);
     } else if (link.exchange) {
       const py::gil_scoped_acquire gil;
-      link.exchange.attr("all_reduce")(sums, op.direction, link.layer);
+      link.exchange.attr("all_reduce")(sums, op.direction, link.identity);
     }
   }
 

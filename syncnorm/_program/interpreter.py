@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 
 from .ops import (
     COUNTERS,
-    LAYER,
+    IDENTITY,
     PARTIALS,
     SLOTS,
     TICKET,
@@ -23,13 +23,13 @@ from .ops import (
 
 
 def run(
-    program: Program, driver: Driver, tensors: Sequence[Any], exchange: Any, layer: int
+    program: Program, driver: Driver, tensors: Sequence[Any], exchange: Any, identity: int
 ) -> list[Any]:
     """The tensors have passed the gate, and their device is the current one."""
     rest = SLOTS - len(tensors)
     slots: list[Any] = [*tensors, *[None] * rest]
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + [0] * rest
-    addresses[TICKET], addresses[LAYER] = 0 if exchange is None else exchange.slot(), layer
+    addresses[TICKET], addresses[IDENTITY] = 0 if exchange is None else exchange.slot(), identity
     stream = driver.stream()
     try:
         for op in program.ops:
@@ -46,7 +46,7 @@ def run(
                 addresses[PARTIALS] = _address(slots[PARTIALS])
             elif type(op) is AllReduce:
                 if exchange is not None:
-                    exchange.all_reduce(slots[op.slot], op.direction, layer)
+                    exchange.all_reduce(slots[op.slot], op.direction, identity)
             else:
                 function, arguments, result = op  # type: ignore[misc]
                 value: Any = function(exchange, *(slots[slot] for slot in arguments))

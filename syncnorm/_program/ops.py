@@ -12,9 +12,9 @@ from torch import Tensor
 from .._gate import Form
 
 SLOTS = 28
-# The last four hold the address of the watchdog's ticket, the number that stands for the layer, and
+# The last four hold the address of the watchdog's ticket, the layer's identity, and
 # the two addresses of the last `Scratch`.
-TICKET, LAYER, COUNTERS, PARTIALS = range(SLOTS - 4, SLOTS)
+TICKET, IDENTITY, COUNTERS, PARTIALS = range(SLOTS - 4, SLOTS)
 
 
 class Kernel(NamedTuple):

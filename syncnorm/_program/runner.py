@@ -28,7 +28,7 @@ class Node(NamedTuple):
     # Given the plan, which inputs need a gradient and which outputs have one: the emitter, its
     # flags and its guards. None leaves such calls to the fallback.
     backward: Callable[..., tuple[Emit, tuple[Any, ...], Guards] | None]
-    # For all that fails a guard. It takes the plan, the exchange, the layer, the needs, and
+    # For all that fails a guard. It takes the plan, the exchange, the identity, the needs, and
     # backward's arguments.
     fallback: Callable[..., Sequence[Any]]
 
@@ -67,7 +67,7 @@ class Runner:
         flags: tuple[Any, ...],
         tensors: Sequence[Any],
         exchange: Any = None,
-        layer: int = 0,
+        identity: int = 0,
     ) -> Sequence[Any]:
         native = loader.interpreter()
         program: Any = self._programs.get((emit, flags, native))
@@ -75,12 +75,12 @@ class Runner:
             made = self._in_native(native, emit, flags, Guards(())) if native else None
             program = self._programs[emit, flags, native] = made or self._program(emit, flags)
         if native is None:
-            return interpreter.run(program, self._driver, tensors, exchange, layer)
-        return program.run(tuple(tensors), exchange, layer)
+            return interpreter.run(program, self._driver, tensors, exchange, identity)
+        return program.run(tuple(tensors), exchange, identity)
 
     def function(self, node: Node, emit: Emit, flags: tuple[Any, ...], guards: Guards) -> Any:
-        """`function(plan, tensors, exchange, layer)` gives the outputs, tied into autograd's graph.
-        If a guard fails, it gives None, and nothing has happened. It needs the C++ interpreter."""
+        """`function(plan, tensors, exchange, identity)` gives the outputs, in autograd's graph. If
+        a guard fails, it gives None, and nothing has happened. It needs the C++ interpreter."""
         native = loader.interpreter()
 
         def backward(plan: Any, needs: tuple[bool, ...], given: tuple[bool, ...]) -> Any:

@@ -92,7 +92,7 @@ def wrap_second_passes(wrap: Callable[[Function], Function]) -> None:
         ctx.run_function = wrap(ctx.run_function)
         return outputs
 
-    frame.__init__, function.forward = __init__, staticmethod(forward)  # type: ignore[method-assign]
+    frame.__init__, function.forward = __init__, staticmethod(forward)  # type: ignore[method-assign,assignment]
 
 
 def record_in_compiled_autograd(

@@ -12,7 +12,7 @@ from syncnorm._batch_norm import plan as batch_norm_plan
 from syncnorm._layer_norm import call as layer_norm
 from syncnorm._layer_norm import plan as layer_norm_plan
 
-LAYER, SOME = 4000, object()
+IDENTITY, SOME = 4000, object()
 
 
 @pytest.fixture(params=["python", "native"])
@@ -25,7 +25,7 @@ def assert_launched(driver, entry, **expected):
     """A field that is not named must be 0, and one that is `SOME` must not."""
     name, fields, _ = driver.launches.pop(0)
     if "geometry" in fields:
-        expected |= {"slot": TICKET, "layer": LAYER, "geometry": SOME}
+        expected |= {"slot": TICKET, "identity": IDENTITY, "geometry": SOME}
     assert name == entry and expected.keys() <= fields.keys()
     for field, found in fields.items():
         value = expected.get(field)
@@ -47,7 +47,7 @@ def test_batch_norm(driver, activation, training):
         {"counters": COUNTERS, "partials": PARTIALS},
     )
 
-    output, *saved, statistics = plan.forward(inputs, exchange, LAYER)
+    output, *saved, statistics = plan.forward(inputs, exchange, IDENTITY)
     saved, rough = batch_norm.Saved(*saved), None
     for counted, sums in [(batches, SOME), (None, statistics)] * training:
         rough = assert_launched(
@@ -57,26 +57,26 @@ def test_batch_norm(driver, activation, training):
         assert_launched(driver, "all_reduce")
     assert (saved.open_bits is not None) == (activation == "leaky_relu")
     assert batches is None or batches._version == 1
-    layer = {"weight": weight, "bias": bias, "eps": 0.125, "negative_slope": 0.5}
-    layer |= {"statistics": statistics, "mask": mask}
+    shared = {"weight": weight, "bias": bias, "eps": 0.125, "negative_slope": 0.5}
+    shared |= {"statistics": statistics, "mask": mask}
     assert_launched(
-        driver, "affine_columns", **layer, input=input, residual=residual, output=output,
+        driver, "affine_columns", **shared, input=input, residual=residual, output=output,
         open_bits=saved.open_bits, running_mean=mean, running_var=var, momentum=0.25,
         skip_nonfinite=1,
     )  # fmt: skip
 
     needs = batch_norm.Needs(True, True, training, True)
-    results = plan.backward(grad, saved, statistics, needs, exchange, LAYER)
+    results = plan.backward(grad, saved, statistics, needs, exchange, IDENTITY)
     grad_input, grad_weight, grad_bias, g, sums = results
     assert (grad_bias is not None) == training
     assert_launched(
-        driver, "backward_stats_columns", **scratch, **layer, grad_output=grad, saved=input,
+        driver, "backward_stats_columns", **scratch, **shared, grad_output=grad, saved=input,
         residual=None if training else residual, open_bits=saved.open_bits, sums=sums,
         grad_weight=grad_weight, grad_bias=grad_bias, grad_residual=g,
     )  # fmt: skip
     assert_launched(driver, "all_reduce")
     assert_launched(
-        driver, "backward_data_columns", **layer, grad_output=g, saved=input,
+        driver, "backward_data_columns", **shared, grad_output=g, saved=input,
         sums=sums if training else None, grad_input=grad_input, mismatch=MISMATCH,
     )  # fmt: skip
     assert not driver.launches

@@ -30,7 +30,7 @@ COUNTERS, PARTIALS, TICKET, COMMUNICATOR, NO_CONTEXT = 10**6, 2 * 10**6, 3000, 5
 MISMATCH = 8000
 RECORDS = {f"batch_norm/{k}": v for k, v in batch_norm_sources.RECORDS.items()}
 RECORDS |= layer_norm_sources.RECORDS | {"exchange/ticket": tickets.Arguments}
-_NOT_MEMORY = "slot", "layer", "counters", "tally", "lost_channel", "mismatch"
+_NOT_MEMORY = "slot", "identity", "counters", "tally", "lost_channel", "mismatch"
 # The fields that each kernel writes.
 _WRITTEN = {
     "local_stats": "sums",
@@ -119,7 +119,7 @@ class RecordingDriver:
         fields = record(*layout.unpack(ctypes.string_at(address, layout.size)))._asdict()
         written = _WRITTEN[source.name.partition("/")[2]].split()
         written += ["statistics"] * (entry.startswith("affine") and "-DTRAINING=0" in source.flags)
-        seen = dict(fields, layer=bool(fields.get("layer")))
+        seen = dict(fields, identity=bool(fields.get("identity")))
         for name, _, code, _ in arguments.members(record):
             if code == "P" and fields[name] and name not in _NOT_MEMORY:
                 is_read = name not in written and (name != "partials" or "column_sums" in entry)
@@ -155,7 +155,7 @@ class RecordingExchange(Exchange):
         self._note("all_reduce", ctypes.string_at(source, 1), count * is_right, stream)
         return self.status
 
-    def all_reduce(self, sums, direction, layer):
+    def all_reduce(self, sums, direction, identity):
         at, stream = sums.data_ptr(), self._driver.current_stream
         if status := self._in_c(at, at, sums.numel(), 8, 0, COMMUNICATOR, stream):
             self.finish(status)
@@ -164,7 +164,7 @@ class RecordingExchange(Exchange):
     def finish(self, status):
         raise RuntimeError(f"NCCL error {status}")
 
-    def write_ticket(self, direction, layer=0, channels=0):
+    def write_ticket(self, direction, identity=0, channels=0):
         self._note("ticket", direction)
 
     def abandon(self):

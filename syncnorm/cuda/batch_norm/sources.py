@@ -13,14 +13,14 @@ from . import tiling
 
 PackedGeometry = Annotated[bytes, f"{layout(tiling.Geometry).size}s"]
 ScratchPointer = Annotated[Pointer, "scratch"]
-LayerPointer = Annotated[Pointer, "layer"]
-LayerDouble = Annotated[Double, "layer"]
+NormPointer = Annotated[Pointer, "norm"]
+NormDouble = Annotated[Double, "norm"]
 
 
 class LocalStats(NamedTuple):
     geometry: PackedGeometry
     slot: TicketField
-    layer: TicketField
+    identity: TicketField
     counters: ScratchPointer
     partials: ScratchPointer
     input: Pointer
@@ -34,12 +34,12 @@ class LocalStats(NamedTuple):
 class Affine(NamedTuple):
     geometry: PackedGeometry
     slot: TicketField
-    layer: TicketField
-    statistics: LayerPointer
-    weight: LayerPointer
-    bias: LayerPointer
-    eps: LayerDouble
-    negative_slope: LayerDouble
+    identity: TicketField
+    statistics: NormPointer
+    weight: NormPointer
+    bias: NormPointer
+    eps: NormDouble
+    negative_slope: NormDouble
     input: Pointer
     residual: Pointer
     mask: Pointer
@@ -56,14 +56,14 @@ class Affine(NamedTuple):
 class BackwardStats(NamedTuple):
     geometry: PackedGeometry
     slot: TicketField
-    layer: TicketField
+    identity: TicketField
     counters: ScratchPointer
     partials: ScratchPointer
-    statistics: LayerPointer
-    weight: LayerPointer
-    bias: LayerPointer
-    eps: LayerDouble
-    negative_slope: LayerDouble
+    statistics: NormPointer
+    weight: NormPointer
+    bias: NormPointer
+    eps: NormDouble
+    negative_slope: NormDouble
     grad_output: Pointer
     saved: Pointer
     residual: Pointer
@@ -78,12 +78,12 @@ class BackwardStats(NamedTuple):
 class BackwardData(NamedTuple):
     geometry: PackedGeometry
     slot: TicketField
-    layer: TicketField
-    statistics: LayerPointer
-    weight: LayerPointer
-    bias: LayerPointer
-    eps: LayerDouble
-    negative_slope: LayerDouble
+    identity: TicketField
+    statistics: NormPointer
+    weight: NormPointer
+    bias: NormPointer
+    eps: NormDouble
+    negative_slope: NormDouble
     grad_output: Pointer
     saved: Pointer
     mask: Pointer

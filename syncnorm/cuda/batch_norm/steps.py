@@ -16,7 +16,7 @@ from ..._batch_norm.call import Inputs, LocalGradients, Needs, Saved, Spec
 from ..._exchange import mismatch
 from ..._gate import Form
 from ..._program.emit import Builder, Slot
-from ..._program.ops import COUNTERS, LAYER, PARTIALS, TICKET, CallPython, Kernel, Launch
+from ..._program.ops import COUNTERS, IDENTITY, PARTIALS, TICKET, CallPython, Kernel, Launch
 from ..exchange import tickets
 from ..runtime.arguments import Draft, pack
 from ..runtime.driver import CudaDriver
@@ -27,7 +27,7 @@ from .lost_channel import alarm
 from .sources import Variant
 
 _UNIT = (1,)
-_TICKET = {"slot": Slot(TICKET), "layer": Slot(LAYER)}
+_TICKET = {"slot": Slot(TICKET), "identity": Slot(IDENTITY)}
 _SCRATCH = {"counters": Slot(COUNTERS), "partials": Slot(PARTIALS)}
 assert 4 * tiling.MAX_SPANS <= TALLY
 
@@ -86,7 +86,7 @@ class CudaSteps:
 
         self._builder.add(sized)
 
-    def _layer(self, tensors: Inputs | Saved, statistics: Any) -> dict[str, Any]:
+    def _norm(self, tensors: Inputs | Saved, statistics: Any) -> dict[str, Any]:
         """The fields that the last three kernels share."""
         return {
             "statistics": statistics,
@@ -123,7 +123,7 @@ class CudaSteps:
             builder.call_python(_poll)
         self._launch(
             "affine",
-            **self._layer(inputs, statistics),
+            **self._norm(inputs, statistics),
             input=inputs.input,
             residual=inputs.residual,
             output=output,
@@ -160,7 +160,7 @@ class CudaSteps:
         g = alloc(_whole) if self._kind.gives_g else None
         self._launch(
             "backward_stats",
-            **self._layer(saved, statistics),
+            **self._norm(saved, statistics),
             grad_output=grad_output,
             saved=saved.output if self._options.inplace else saved.input,
             residual=saved.residual,
@@ -178,7 +178,7 @@ class CudaSteps:
         grad_input = self._builder.alloc(_whole)
         self._launch(
             "backward_data",
-            **self._layer(saved, statistics),
+            **self._norm(saved, statistics),
             grad_output=gradient,
             saved=saved.output if self._options.inplace else saved.input,
             sums=sums,

@@ -33,7 +33,7 @@ class Arguments(NamedTuple):
     status: Pointer
     values: Pointer
     call: Pointer
-    layer: Pointer
+    identity: Pointer
     length: Int32
     rank: Int32
     ranks: Int32
@@ -44,7 +44,7 @@ class Status(ctypes.Structure):
     """See kernels/exchange/peer.cu."""
 
     _fields_ = [
-        *((name, c_uint64) for name in ("limit", "layer", "mine", "theirs")),
+        *((name, c_uint64) for name in ("limit", "identity", "mine", "theirs")),
         *((name, c_uint32) for name in ("missing", "rank", "fault", "is_heard")),
     ]
 
@@ -77,7 +77,7 @@ class Port:
     def connect(self, inboxes: Sequence[int]) -> None:
         self._inboxes, self._ranks = struct.pack(f"{len(inboxes)}P", *inboxes), len(inboxes)
 
-    def all_reduce(self, sums: Tensor, direction: int, layer: int) -> None:
+    def all_reduce(self, sums: Tensor, direction: int, identity: int) -> None:
         stream, start, total = self._driver.stream(), sums.data_ptr(), sums.numel()
         is_capturing = bool(stream) and torch.cuda.is_current_stream_capturing()
         if stream != self._stream:
@@ -91,7 +91,7 @@ class Port:
                 status=self._status_at,
                 values=start + 8 * first,
                 call=total << 8 | direction,
-                layer=layer,
+                identity=identity,
                 length=length,
                 rank=self.rank,
                 ranks=self._ranks,

@@ -15,7 +15,7 @@ TicketField = Annotated[Pointer, "ticket"]
 
 class Arguments(NamedTuple):
     slot: TicketField
-    layer: TicketField
+    identity: TicketField
     sums: Pointer
     mismatch: Pointer
     direction: UInt32
@@ -27,6 +27,6 @@ def kernel(driver: CudaDriver) -> Kernel:
     return driver.kernel(SOURCE, "ticket", 1)
 
 
-def write(device: int, slot: int, layer: int, direction: int, channels: int) -> None:
-    driver, arguments = driver_of(device), Arguments(slot, layer, 0, 0, direction, channels)
+def write(device: int, slot: int, identity: int, direction: int, channels: int) -> None:
+    driver, arguments = driver_of(device), Arguments(slot, identity, 0, 0, direction, channels)
     driver.launch_packed(kernel(driver), 1, driver.stream(), pack(arguments))

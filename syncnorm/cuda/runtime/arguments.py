@@ -18,7 +18,7 @@ Double = Annotated[float, "d"]
 
 class Member(NamedTuple):
     name: str
-    path: str  # As C++ spells it, such as "layer.weight".
+    path: str  # As C++ spells it, such as "norm.weight".
     code: str
     offset: int
 
