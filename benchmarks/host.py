@@ -67,7 +67,7 @@ def new_rows() -> Rows:
     local, rounds = PointNetwork().cuda(), 300
     ours = syncnorm.convert_sync_batchnorm(copy.deepcopy(local), dist.group.WORLD)
     pools = [torch.randn(40_000 >> level, c, device="cuda") for level, c in enumerate(local.WIDTHS)]
-    counts = random.Random(0).sample(range(20_000, 40_000, 8), 2 * (rounds + 3))
+    counts = random.Random(0).sample(range(20_000, 40_000, 8), 2 * (rounds + 4))
     inputs = [[pool[: count >> level] for level, pool in enumerate(pools)] for count in counts]
     # Sizes of its own for each, or the second would find cuBLAS warmed by the first.
     steps = {"local": in_turn(local, inputs[::2]), "syncnorm": in_turn(ours, inputs[1::2])}

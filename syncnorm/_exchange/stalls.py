@@ -1,5 +1,6 @@
 """What every message about ranks that are out of step has in common."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,7 @@ ranks with DDP.join(throw_on_early_termination=True).
 - One rank skips backward, as after a loss that is not finite. Skip it on all ranks or on none.
 - A rank is slower than the timeout allows, or has died.
 - The layers' communicator and another wait for each other. Try SYNCNORM_GROUP=shared."""
+_OF_GLOO = re.compile("gloo|timed out|timeout|connection", re.IGNORECASE)  # They have no class.
 
 
 class RankMismatchError(RuntimeError):
@@ -32,7 +34,6 @@ def explained(place: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        is_gloos = type(error) is RuntimeError and "gloo" in str(error).lower()
-        if is_gloos or isinstance(error, dist.DistError):
+        if isinstance(error, dist.DistError) or _OF_GLOO.search(str(error)):
             error.args = (f"syncnorm: the exchange at {place()} has failed: {error}\n{CAUSES}",)
         raise

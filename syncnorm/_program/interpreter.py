@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .ops import (
@@ -34,16 +33,20 @@ def run(
     try:
         for op in program.ops:
             if type(op) is Alloc:
-                slots[op.slot] = made = driver.empty(op.form)
-                addresses[op.slot] = made.data_ptr()
+                slot, form = op
+                slots[slot] = made = driver.empty(form)
+                addresses[slot] = made.data_ptr()
             elif type(op) is Launch:
-                words, pairs = array("Q", op.arguments), iter(op.pointers)
-                for word in pairs:
-                    words[word] += addresses[next(pairs)]
-                driver.launch(op.kernel, op.grid, stream, words.buffer_info()[0])
+                kernel, grid, fields, pointers = op
+                words, pairs = array("Q", fields), iter(pointers)
+                for word, slot in zip(pairs, pairs):  # noqa: B905
+                    if address := addresses[slot]:
+                        words[word] += address
+                driver.launch(kernel, grid, stream, words.buffer_info()[0])
             elif type(op) is Scratch:
-                addresses[COUNTERS], slots[PARTIALS], _ = driver.scratch(stream, op.bytes)
-                addresses[PARTIALS] = _address(slots[PARTIALS])
+                addresses[COUNTERS], room, _ = driver.scratch(stream, op.bytes)
+                slots[PARTIALS] = room
+                addresses[PARTIALS] = room if isinstance(room, int) else room.data_ptr()
             elif type(op) is AllReduce:
                 if exchange is not None:
                     exchange.all_reduce(slots[op.slot], op.direction, identity)
@@ -60,7 +63,3 @@ def run(
         if slots[slot] is not None:
             increment_version(slots[slot])
     return [None if slot is None else slots[slot] for slot in program.results]
-
-
-def _address(memory: int | Tensor) -> int:
-    return memory if isinstance(memory, int) else memory.data_ptr()

@@ -22,6 +22,7 @@ _CONFIG = struct.Struct("@7IPPI4x")  # CUlaunchConfig.
 # A CUlaunchAttribute that turns on programmatic stream serialisation.
 _EARLY = ctypes.create_string_buffer(struct.pack("@I4xi60x", 6, 1))
 _LEAST_BANDWIDTH = 1e5  # A GPU without memory of its own may report none.
+_EARLY_AT = ctypes.addressof(_EARLY)
 
 
 def _gpu_of(device: int) -> Gpu:
@@ -97,8 +98,7 @@ class CudaDriver:
     def _try(self, kernel: Kernel, grid: tuple[int, int], stream: int, pointers: int) -> int:
         (function, threads, shared, is_early), (columns, rows) = kernel, grid
         if is_early:  # CuPy has no call for this.
-            early = ctypes.addressof(_EARLY)
-            config = _CONFIG.pack(columns, rows, 1, threads, 1, 1, shared, stream, early, 1)
+            config = _CONFIG.pack(columns, rows, 1, threads, 1, 1, shared, stream, _EARLY_AT, 1)
             return self._launch_early(config, function, pointers, None)
         try:
             driver.launchKernel(

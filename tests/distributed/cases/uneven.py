@@ -188,7 +188,7 @@ def case_accelerate(job):
     accelerator.state.distributed_type = (
         accelerate.DistributedType.MULTI_GPU
     )  # It joins only there.
-    run_epoch(job, model, EPOCHS[0][job.rank], accelerator.join_uneven_inputs([model]))
+    run_epoch(job, model, EPOCHS[0][job.rank], accelerator.join_uneven_inputs([model], False))
     run_reference(job, reference, EPOCHS[0])
     assert_same_state(model.module, reference)
 
