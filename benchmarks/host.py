@@ -106,7 +106,7 @@ def patched() -> Rows:
         build("resnet50", "local"), dist.group.WORLD
     )
     steps = {k: stepper(DistributedDataParallel(net), images(8, 224)) for k, net in nets.items()}
-    yield "DDP, batch 8: fuse_activations; --fuse", harness.wall_times(steps, 100)
+    yield "DDP, batch 8: fuse_activations; --fuse", harness.wall_times(steps, 80)
     syncnorm.unpatch()
 
 
@@ -116,7 +116,7 @@ def tags() -> Rows:
     for layer in nets["unnamed"].modules():
         vars(layer)["_name"] = None
     steps = {name: stepper(net, images(8, 224)) for name, net in nets.items()}
-    yield "batch 8: with tags; without", harness.wall_times(steps, 100)
+    yield "batch 8: with tags; without", harness.wall_times(steps, 80)
     yield "the same, GPU time", {name: harness.gpu_time([step], 49) for name, step in steps.items()}
 
 
