@@ -72,20 +72,14 @@ def compare(options: argparse.Namespace, device: torch.device) -> dict[str, Any]
         }
         for kind in kinds[1:]
     }
-    accuracies = {
-        kind: [
-            train(
-                kind,
-                getattr(torch, options.dtype),
-                seed,
-                options.accuracy_steps,
-                ACCURACY_BATCH,
-                device,
-            ).accuracy
-            for seed in range(seeds)
-        ]
-        for kind, seeds in [("one process", options.reference_seeds), ("syncnorm", options.seeds)]
-    }
+
+    def accuracy(kind: str, seed: int) -> float:
+        dtype = getattr(torch, options.dtype)
+        return train(kind, dtype, seed, options.accuracy_steps, ACCURACY_BATCH, device).accuracy
+
+    ours = [accuracy("syncnorm", seed) for seed in range(options.seeds)]
+    seeds = range(options.reference_seeds if dist.get_rank() == 0 else 0)  # Only rank 0 reports.
+    accuracies = {"one process": [accuracy("one process", s) for s in seeds], "syncnorm": ours}
     curves = {kind: run.losses.tolist() for kind, run in runs.items()}
     return {
         "ranks": dist.get_world_size(),

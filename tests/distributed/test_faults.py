@@ -1,6 +1,7 @@
 """Jobs that are killed and restarted end with the weights of an undisturbed one."""
 
 import shutil
+import sys
 
 import pytest
 import torchrun
@@ -32,6 +33,13 @@ def test_others_fail_within_the_timeout_when_a_rank_freezes(device, tmp_path):
         wait_until((tmp_path / "marker").exists, "the fault")
         assert job.wait(3 * TIMEOUT) == 1  # The frozen rank would sleep for ten minutes.
         assert "timed out" in job.output.lower() or "operation timeout" in job.output
+
+
+@pytest.mark.parametrize("victim", ["training", "finished", "host of the store"])
+def test_rank_that_dies_in_a_join_ends_the_others_within_the_timeout(victim):
+    command = [sys.executable, SUPPORT / "dying_join.py", victim, torchrun.free_port()]
+    with torchrun.Process(command, torchrun.environment("cpu")) as job:
+        assert job.succeed().count("ended with an error in time") == 3
 
 
 @pytest.mark.slow

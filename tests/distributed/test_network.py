@@ -42,7 +42,8 @@ def test_late_rendezvous_node_and_a_slow_link(network, tmp_path):
 def test_link_is_cut(network, tmp_path):
     path = tmp_path / "state.pt"
     arguments = TRAIN, *options(path, steps=10**6), "--timeout", TIMEOUT
-    with Cluster("cpu", 1, *arguments, network=network) as cluster:
+    # A forked rank leaves its error for its agent to print, which would need the link.
+    with Cluster("cpu", 1, *arguments, network=network, is_fresh=True) as cluster:
         wait_until(path.exists, "the first checkpoint")
         network.is_cut, start = True, time.monotonic()
         wait_until(

@@ -5,7 +5,6 @@ import re
 import runpy
 import struct
 import sys
-from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import NamedTuple, get_type_hints
 
@@ -269,18 +268,20 @@ def test_cache_that_cannot_be_written_is_skipped(monkeypatch, folder):
 @pytest.mark.slow
 def test_eight_processes_compile_into_an_empty_cache(tmp_path):
     script = """
-import hashlib, os, sys, time, torch
+import hashlib, multiprocessing, torch
 from syncnorm.cuda.layer_norm import sources as layer_norm_sources
 from syncnorm.cuda.runtime import compiler
-open(f"{sys.argv[1]}/ready{os.getpid()}", "w").close()
-while sum(name.startswith("ready") for name in os.listdir(sys.argv[1])) < 8:
-    time.sleep(0.01)
-source = layer_norm_sources.column_sums_source(torch.float32, (None,) * 3)
-print(*{hashlib.sha256(compiler.cubin(source, 90)).hexdigest() for _ in range(20)})
+
+def digests(_):
+    together.wait(100)
+    source = layer_norm_sources.column_sums_source(torch.float32, (None,) * 3)
+    return {hashlib.sha256(compiler.cubin(source, 90)).hexdigest() for _ in range(20)}
+
+forking = multiprocessing.get_context("fork")
+together = forking.Barrier(8)
+with forking.Pool(8) as pool:
+    print(*set.union(*pool.map(digests, range(8), chunksize=1)))
 """
-    variables = torchrun.environment("cpu", SYNCNORM_CACHE_DIR=str(tmp_path / "cache"))
-    with ExitStack() as stack:
-        command = [sys.executable, "-W", "ignore", "-c", script, tmp_path]
-        processes = [stack.enter_context(torchrun.Process(command, variables)) for _ in range(8)]
-        digests = {digest for process in processes for digest in process.succeed().split()}
-    assert len(digests) == 1 and len(list((tmp_path / "cache").iterdir())) == 1
+    variables = torchrun.environment("cpu", SYNCNORM_CACHE_DIR=str(tmp_path))
+    with torchrun.Process([sys.executable, "-W", "ignore", "-c", script], variables) as job:
+        assert len(job.succeed().split()) == 1 and len(list(tmp_path.iterdir())) == 1

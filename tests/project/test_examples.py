@@ -21,7 +21,7 @@ def accuracy(output):
 
 
 def test_training_reaches_97_percent(device):
-    output = torchrun.run(device, 2, TRAIN, *["--profile"] * (device == "cuda"))
+    output = torchrun.run(device, 2, TRAIN, *["--profile"] * (device == "cuda"), is_fresh=True)
     assert accuracy(output) >= 97
     assert f"2 {'nccl' if device == 'cuda' else 'gloo'} rank(s)" in output
     if device == "cuda":

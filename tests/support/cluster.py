@@ -18,10 +18,13 @@ def wait_until(condition, what, timeout=120):
 class Cluster(ExitStack):
     """Node 0 hosts the rendezvous. Without a `network`, both nodes are this machine."""
 
-    def __init__(self, device, ranks_per_node, *arguments, network=None, **variables):
+    def __init__(
+        self, device, ranks_per_node, *arguments, network=None, is_fresh=False, **variables
+    ):
         super().__init__()
-        self._command = [ROOT / "launch/multi_node.sh", *worker_command(device, *arguments)]
-        job = {"NODES": "2", "RANKS_PER_NODE": str(ranks_per_node), "MAX_RESTARTS": "0"}
+        worker, job = worker_command(device, arguments, is_fresh)
+        self._command = [ROOT / "launch/multi_node.sh", *worker]
+        job |= {"NODES": "2", "RANKS_PER_NODE": str(ranks_per_node), "MAX_RESTARTS": "0"}
         job["RENDEZVOUS"] = f"{ADDRESSES[0] if network else '127.0.0.1'}:{free_port()}"
         self._variables, self._network = environment(device, **job | variables), network
         self.agents = []

@@ -20,6 +20,9 @@ SUPPORT = Path(__file__).resolve().parent
 TESTS = SUPPORT.parent
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+# Forked ranks have the same addresses and string hashes, and skip Python's exit. These cases must
+# not get by on that.
+FRESH = {"mismatch", "training"}
 
 
 def environment(device, **extra):
@@ -37,10 +40,18 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def worker_command(device, *arguments):
-    """torchrun's last arguments. On CUDA the ranks may share a GPU."""
+def worker_command(device, arguments, is_fresh=False):
+    """torchrun's last arguments, and the variables that go with them.
+
+    On CUDA the ranks may share a GPU. On the CPU, imports take most of a short job's time, so
+    torchrun makes them once and forks the ranks of a script. `is_fresh` gives each its own Python.
+    """
+    if device == "cpu" and isinstance(arguments[0], Path) and not is_fresh:
+        heavy = "pytest" if arguments[0].name == "worker.py" else "sklearn.datasets"
+        variables = {"IMPORT_AHEAD": f"torch._dynamo {heavy}"}
+        return ["--start-method", "fork", "--run-path", *arguments], variables
     share = [ROOT / "launch/share_gpu.sh"] if device == "cuda" else []
-    return ["--no-python", *share, sys.executable, *arguments]
+    return ["--no-python", *share, sys.executable, *arguments], {}
 
 
 class Process:
@@ -82,11 +93,11 @@ class Process:
         return self.output
 
 
-def start(device, ranks, *arguments, cwd=ROOT, **variables):
+def start(device, ranks, *arguments, cwd=ROOT, is_fresh=False, **variables):
     address = "--master-addr", "127.0.0.1", "--master-port", free_port()
     command = sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", ranks
-    worker = worker_command(device, *arguments)
-    return Process([*command, *worker], environment(device, **variables), cwd)
+    worker, more = worker_command(device, arguments, is_fresh)
+    return Process([*command, *worker], environment(device, **variables, **more), cwd)
 
 
 def run(device, ranks, *arguments, **options):
@@ -109,7 +120,8 @@ def _launch(path, device, ranks, exchange):
     while remaining:
         with tempfile.TemporaryDirectory() as folder:
             arguments = SUPPORT / "worker.py", TESTS / path, folder, *remaining
-            with start(device, ranks, *arguments, SYNCNORM_EXCHANGE=exchange) as job:
+            options = {"is_fresh": Path(path).stem in FRESH, "SYNCNORM_EXCHANGE": exchange}
+            with start(device, ranks, *arguments, **options) as job:
                 status = job.wait(500)
                 ending = f"no result: torchrun ended with status {status}\n{job.output[-3000:]}"
             while remaining:
