@@ -72,8 +72,42 @@ def last_in_backward(parameter: Tensor) -> Tensor:
     """An empty tensor whose node autograd runs last. The parameter's gradient waits for that node,
     which adds nothing to it."""
     anchor = parameter.as_strided((0,), (1,))
-    anchor.grad_fn._set_sequence_nr(0)  # type: ignore[union-attr]
+    node: Any = anchor.grad_fn
+    node._set_sequence_nr(0)
+    node.register_prehook(functools.partial(_spare_hooks, parameter, node.next_functions[0][0]))
     return anchor
+
+
+def _spare_hooks(parameter: Tensor, accumulator: Any, _: Any) -> None:
+    """If nothing else has used the parameter, its hooks would be called without a gradient."""
+    before = parameter._backward_hooks or {}
+    for key, hook in list(before.items()):
+        if getattr(hook, "func", None) is not _call_unless_none:
+            before[key] = functools.partial(_call_unless_none, before, key, hook)
+    if after := parameter._post_accumulate_grad_hooks:
+        _hide_unless_accumulated(after, accumulator)
+
+
+def _hide_unless_accumulated(hooks: dict[Any, Any], accumulator: Any) -> None:
+    hidden: dict[Any, Any] = {}
+
+    def hide(gradients: tuple[Any, ...]) -> None:
+        if gradients[0] is None:
+            hidden.update(hooks)
+            hooks.clear()
+
+    def restore(*_: Any) -> None:
+        hooks.update(hidden)
+        for handle in handles:
+            handle.remove()
+
+    handles = accumulator.register_prehook(hide), accumulator.register_hook(restore)
+
+
+def _call_unless_none(hooks: dict[Any, Any], key: Any, hook: Any, gradient: Any) -> Any:
+    if key in hooks:
+        hooks[key] = hook
+    return None if gradient is None else hook(gradient)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ OWNERS = [
     (lambda: torch.autograd.Variable, "_execution_engine"),
     (lambda: torch.ones(1, requires_grad=True).sin().grad_fn, "_sequence_nr _set_sequence_nr"),
     (lambda: type("Function", (torch.autograd.Function,), {}), "_backward_cls"),
-    (lambda: torch.ones(1), "_base _version"),
+    (lambda: torch.ones(1), "_base _version _backward_hooks _post_accumulate_grad_hooks"),
     (lambda: torch.ops.aten.relu.default, "_schema"),
     (
         nn.Module,

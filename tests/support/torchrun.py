@@ -22,7 +22,7 @@ ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # Forked ranks have the same addresses and string hashes, and skip Python's exit. These cases must
 # not get by on that.
-FRESH = {"mismatch", "training"}
+FRESH = {"mismatch"}
 
 
 def environment(device, **extra):

@@ -1,6 +1,7 @@
 """Who takes part, and on which communicator. Run on four ranks."""
 
 import gc
+import itertools
 import os
 import socket
 import time
@@ -165,6 +166,8 @@ def case_rank_that_never_reaches_the_first_layer(job):
 def case_rank_with_one_batch_fewer_on_gloo(job):
     if job.device.type == "cuda":
         pytest.skip("on NCCL the watchdog ends the job")
+    if torch.__version__ < "2.9":
+        pytest.skip("this torch's gloo keeps the timeout that it was made with")
     for broadcasts in (True, False):
         with world(job):
             net = syncnorm.convert_sync_batchnorm(conv_net(job.device))
@@ -216,6 +219,21 @@ def case_parameter_that_some_ranks_skip_or_all(job):
     for setting in ("own", "shared"):
         with world(job, setting):
             check_skipping(job, [[0], [], [1, 2], [0, 1, 2, 3], [3]])
+
+
+def case_hooks_of_a_parameter_are_called_only_when_it_is_used(job):
+    net, calls = Skipping(lambda y: y).to(job.device), []
+    model = DistributedDataParallel(
+        syncnorm.convert_sync_batchnorm(net), find_unused_parameters=True, bucket_cap_mb=0.01
+    )
+    for parameter in net.extra.parameters():
+        parameter.register_hook(lambda gradient: calls.append(gradient.shape))
+        parameter.register_post_accumulate_grad_hook(lambda each: calls.append(each.grad.shape))
+    for ranks, passes in itertools.product([[0, 1, 2, 3], [0], [], [3]], (1, 2)):
+        x, skips = torch.randn(5, 64, device=job.device), job.rank in ranks
+        calls.clear()
+        sum(loss_of(model([x], [skips])) for _ in range(passes)).backward()
+        assert len(calls) == (0 if skips else 4)
 
 
 @dataclass
