@@ -149,6 +149,29 @@ def case_bad_input_and_tracing_on_one_rank_wait_for_nobody(job):
         check_among(job, [0, 1, 2, 3])
 
 
+def case_pipeline_with_two_ranks_to_a_stage(job):
+    if job.device.type == "cuda":
+        pytest.skip("torch's pipelines want a GPU for each rank")
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    stage, replica = divmod(job.rank, 2)
+    reference, parts = conv_net(job.device), batches(job, 0, sizes=[4])[:2]
+    layers = slice(3, None) if stage else slice(3)
+    with world(job, "2"):
+        pipe, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+        net, x = syncnorm.convert_sync_batchnorm(conv_net(job.device)[layers]), parts[replica]
+        # Without examples, the stage would run an extra batch to find its shapes.
+        examples = x[:2], torch.zeros(2, 8, 6, 6).to(x).requires_grad_(), x[:2, :2].clone()
+        inputs, outputs = examples[stage], examples[stage + 1].requires_grad_()
+        mine = PipelineStage(net, stage, 2, job.device, inputs, outputs, group=pipe)
+        schedule = ScheduleGPipe(mine, 2, lambda output, _: loss_of(output))
+        schedule.step(target=x) if stage else schedule.step(x)
+        del mine, schedule, pipe
+    for halves in zip(*(each.chunk(2) for each in parts), strict=True):
+        reference(torch.cat(halves))
+    assert_same_state(net, reference[layers])
+
+
 def case_rank_that_never_reaches_the_first_layer(job):
     with world(job):
         net = nn.ModuleDict({"stem": nn.BatchNorm1d(3)}).to(job.device)
