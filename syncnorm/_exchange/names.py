@@ -104,7 +104,7 @@ def _name_layers() -> None:
     paths = _paths(modules) | _paths([] if ddp is None else [ddp])
     for key in [key for key, reference in _by_weight.items() if reference() is None]:
         del _by_weight[key]
-    for layer in modules:
+    for layer in [*modules, *(() if ddp is None else ddp.modules())]:  # `gc.freeze` hides some.
         if issubclass(type(layer), kinds):
             if path := paths.get(id(layer)):
                 vars(layer).setdefault("_name", path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import time
 import warnings
 
@@ -68,6 +69,17 @@ def case_patched(job):
         assert_only_a_swap_is_named(job, DistributedDataParallel(net))
         del holder
     finally:
+        syncnorm.unpatch()
+
+
+def case_patched_and_hidden_from_the_garbage_collector(job):
+    syncnorm.patch()
+    try:
+        model = DistributedDataParallel(Net(nn.SyncBatchNorm).to(job.device))
+        gc.freeze()
+        assert_only_a_swap_is_named(job, model)
+    finally:
+        gc.unfreeze()
         syncnorm.unpatch()
 
 
