@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -17,6 +18,11 @@ settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     torch.set_num_threads(1)
+
+# Where ranks outnumber the cores, gloo's polling thread takes the core from the thread whose lock
+# it wants, and spins. Under this policy, which children inherit, a thread that wakes must wait.
+if hasattr(os, "SCHED_BATCH") and not torch.cuda.is_available():
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # Probing and compiling for the processor's vector units takes most of Inductor's time here.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
@@ -46,6 +52,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.core)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections need not look through all the imports.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
