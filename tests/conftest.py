@@ -44,12 +44,21 @@ CORE = (
     "|test_default_eps|test_conversion.py::test_tools|monai|fvcore|cpu-(training|compiled|fused)-2"
 )
 
+# Long tests that repeat another on a further model, architecture, size or fault.
+EXHAUSTIVE = (
+    "test_every_place_is_fused.*(densenet|mobilenet_v2|deeplab|res2net|face resnet)"
+    "|each_architecture.*(80|86|89|90|100)|test_long_run|cpu-exactness-16|installed_package.*git"
+    "|resumes_on_two.fresh|write_is_cut|killed_in_mid_step|rank_freezes|test_slurm"
+)
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if re.search(CORE, item.nodeid):
             item.add_marker(pytest.mark.core)
+        if re.search(EXHAUSTIVE, item.nodeid):
+            item.add_marker(pytest.mark.exhaustive)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

@@ -142,7 +142,7 @@ def test_documented_cure_for_a_checkpoint_without_input_bias(tmp_path):
 def test_accelerates_offloading(device, converted_first):
     original, tokens = hugging_face("llama")
     original = randomised(original).eval()
-    model, threads = copy.deepcopy(original), threading.active_count()
+    model, threads = copy.deepcopy(original), {*threading.enumerate()}
     steps = [syncnorm.convert_layer_norm, lambda m: need("accelerate").cpu_offload(m, device)]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*not converted")
@@ -152,4 +152,4 @@ def test_accelerates_offloading(device, converted_first):
         output = model(tokens.to(device)).last_hidden_state
     assert_close(output.cpu(), original.double()(tokens).last_hidden_state)
     assert bool(ran_on_our_layer_norm(output)) == converted_first
-    assert threading.active_count() == threads
+    assert {*threading.enumerate()} <= threads
