@@ -25,8 +25,9 @@ class SyncBatchNorm(nn.BatchNorm2d):
     The arguments are those of `nn.SyncBatchNorm`, and:
 
     Args:
-        process_group: None is the default group, or a local batch norm if there is none or it
-            has one rank. A group that is passed is always all-reduced over.
+        process_group: None means the ranks that SYNCNORM_GROUP picks, by default all, or a
+            local batch norm in a job of one rank. A group that is passed is always all-reduced
+            over.
         bias: False keeps the weight and drops the bias.
         inplace: Writes the output over the input, and rebuilds from it what backward needs.
         skip_nonfinite: Leaves a channel's running statistics alone when a batch would make
