@@ -12,13 +12,12 @@ import syncnorm
 def test_new_shapes_compile_nothing_and_leave_memory_flat(device, one_rank_group, monkeypatch):
     monkeypatch.setattr("syncnorm._plan_cache.MOST_PLANS", 256)  # It is full before the count.
     monkeypatch.setenv("SYNCNORM_EXCHANGE", "peer")  # NCCL itself leaks on a group of one rank.
-    width = 8 if device == "cuda" else 2
-    layer = make_layer(width, device, process_group=one_rank_group)
-    tail = syncnorm.FusedDropoutResidualLayerNorm(width, p=0.1, device=device)
+    layer = make_layer(8, device, process_group=one_rank_group)
+    tail = syncnorm.FusedDropoutResidualLayerNorm(8, p=0.1, device=device)
 
     def usage_after(steps):
         for step in steps:
-            x = torch.ones(2 + step % 97, width, 1 + step // 97, device=device, requires_grad=True)
+            x = torch.ones(2 + step % 97, 8, 1 + step // 97, device=device, requires_grad=True)
             tail(layer(x).transpose(1, 2)).sum().backward()
         del x
         return host_memory(), torch.cuda.memory_allocated()
