@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor, is_grad_enabled
 
+from ._native import loader
 from ._torch import cuda
 
 # Against checking and planning again. A ResNet-50 takes about 20 for each size of image.
@@ -67,6 +68,29 @@ class PlanCache(Generic[Plan]):
 
     def _kind(self, input: Tensor, key: tuple[Any, ...]) -> Hashable:
         return len(key[0]), key[0][self._dimension], input.dtype, key[1:]
+
+
+class Shortcuts(Generic[Plan]):
+    """The same for the C++ interpreter, which reads all of a key at a fifth of Python's cost.
+
+    Calls share an entry only if their options are equal, and they stand at the same place in
+    autograd's work. Of their tensors it has just a hash, so here too the guards decide.
+    """
+
+    def __init__(self) -> None:
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._fingerprint: Any = None
+
+    def get(self, tensors: tuple[Any, ...], options: Hashable) -> Plan | None:
+        try:
+            return self._fingerprint and self._plans.get((self._fingerprint(tensors), options))
+        except (TypeError, RuntimeError):  # Bad arguments may have no hash or shape.
+            return None
+
+    def add(self, tensors: tuple[Any, ...], options: Hashable, plan: Plan) -> None:
+        self._fingerprint = loader.interpreter().fingerprint
+        if (fingerprint := self._fingerprint(tensors)) is not None:
+            _put(self._plans, (fingerprint, options), plan, MOST_PLANS)
 
 
 def _key(tensors: tuple[Any, ...], options: Hashable) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from .._checks import check_distribution
 from .._exchange import debug, groups, names
 from .._exchange.choice import TracedExchange, exchange_of, known_exchange
 from .._exchange.groups import Asked
-from .._plan_cache import PlanCache
+from .._plan_cache import PlanCache, Shortcuts
 from .._torch.dynamo import is_our_capture
 from .._torch.tensors import call_through, overriding
 from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route, run_while_tracing
@@ -37,6 +37,7 @@ def _resized(plan: EagerPlan, inputs: tuple[Any, ...]) -> EagerPlan | None:
 
 
 _plans = PlanCache(1, _resized)
+_shortcuts: Shortcuts[EagerPlan] = Shortcuts()  # Of plain passes alone.
 
 
 def sync_batch_norm(
@@ -76,28 +77,29 @@ def batch_norm(inputs: Any, options: Any, group: "Asked | None", name: str | Non
     to make. `name` is the layer's."""
     if is_dynamo_compiling():
         return _enter_graph(inputs, options, group, name)
-    output = _known_call(inputs, options, group, name) if is_plain_pass() else None
-    return _new_call(Inputs(*inputs), Options(*options), group, name) if output is None else output
+    if (plan := _shortcuts.get(inputs, options)) is not None:  # noqa: SIM102
+        if (output := _try_plan(plan, inputs, group, name)) is not None:
+            return output
+    for plan in _plans.alike(inputs, options) if is_plain_pass() else ():
+        if (output := _try_plan(plan, inputs, group, name)) is not None:
+            if plan.function is not None:
+                _shortcuts.add(inputs, options, plan)
+            return output
+    return _new_call(Inputs(*inputs), Options(*options), group, name)
 
 
-def _known_call(
-    inputs: Any, options: Any, group: "Asked | None", name: str | None
-) -> Tensor | None:
-    """None unless the call is like one that has passed the checks."""
-    for plan in _plans.alike(inputs, options):
-        exchange, identity = None, 0
-        if group is not None:
-            # To set one up may take all ranks, so that waits for the checks.
-            if (exchange := known_exchange(group, plan.device, name)) is None:
-                return None
-            _, weight, _, _, _, mean, _, _ = inputs
-            identity = names.identify(name, weight if mean is None else mean)
-        if plan.function is not None:
-            if outputs := plan.function(plan, inputs, exchange, identity):
-                return outputs[0]
-        elif plan.gate.knows(inputs):
-            return apply(plan, Inputs(*inputs), exchange, identity)
-    return None
+def _try_plan(plan: EagerPlan, inputs: Any, group: "Asked | None", name: str | None) -> Any:
+    """None unless the call is like the one that passed the checks for this plan."""
+    exchange, identity = None, 0
+    if group is not None:
+        # To set one up may take all ranks, so that waits for the checks.
+        if (exchange := known_exchange(group, plan.device, name)) is None:
+            return None
+        identity = names.tag(name) or names.identify(None, Inputs(*inputs).own)
+    if plan.function is not None:
+        outputs = plan.function(plan, inputs, exchange, identity)
+        return outputs and outputs[0]
+    return apply(plan, Inputs(*inputs), exchange, identity) if plan.gate.knows(inputs) else None
 
 
 def _new_call(inputs: Inputs, options: Options, group: "Asked | None", name: str | None) -> Tensor:
@@ -110,9 +112,9 @@ def _new_call(inputs: Inputs, options: Options, group: "Asked | None", name: str
     counted = inputs
     if way is Route.EAGER:
         counted = counted_once(inputs, options, group is not None) if options.training else inputs
-        output = _known_call(counted, options, group, name)  # As in a checkpoint's passes.
-        if output is not None:
-            return output
+        for plan in _plans.alike(counted, options):  # As in a checkpoint's passes.
+            if (output := _try_plan(plan, counted, group, name)) is not None:
+                return output
     check_arguments(inputs, options, is_alone=groups.is_alone(group))
     input, batches = inputs.input, counted.num_batches_tracked
     if batches is not None and batches.dim():

@@ -13,10 +13,9 @@ from .._torch.dynamo import announce_call
 from .._torch.leaves import is_traced_inside_a_model, record_call
 from .._torch.modules import own_attribute, tables
 from .._torch.tracing import needs_torch_ops
-from . import masking, notes
+from . import masking, notes, stays
 from .checks import as_number, check_settings
 from .functional import batch_norm
-from .stays import is_local, without_flag
 
 
 class SyncBatchNorm(nn.BatchNorm2d):
@@ -132,7 +131,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         )
 
     def _lasting_state(self) -> dict[str, Any]:
-        state = without_flag(nn.Module.__getstate__(self))
+        state = stays.without_flag(nn.Module.__getstate__(self))
         state.pop("_last_run", None)
         state.pop(masking.ATTRIBUTE, None)
         if self._fusion is not None and not self._fusion.lasts:
@@ -204,8 +203,11 @@ def run_layer(
         extras = {} if residual is None and activation is None else extras
         extras |= {} if mask is None else {"mask": mask}
         return record_call(layer, SyncBatchNorm.forward, run_layer, input, **extras)
-    if mask is None and (holder := own_attribute(layer, masking.ATTRIBUTE)) is not None:
-        mask = masking.mask_for(holder, input)
+    is_traced = is_dynamo_compiling()
+    state = {} if is_traced else layer.__dict__
+    if mask is None and (is_traced or masking.ATTRIBUTE in state):  # noqa: SIM102
+        if (holder := own_attribute(layer, masking.ATTRIBUTE)) is not None:
+            mask = masking.mask_for(holder, input)
     (parameters, buffers), training = tables(layer), layer.training
     weight = parameters["weight"] if "weight" in parameters else layer.weight
     bias = parameters["bias"] if "bias" in parameters else layer.bias
@@ -225,10 +227,11 @@ def run_layer(
         uses_batch, tracks, layer.momentum, layer.eps, activation, negative_slope, own.inplace,
         own.skip_nonfinite,
     )  # fmt: skip
-    group = groups.resolve(layer.process_group) if training and not is_local(layer) else None
-    name = None
-    if group is not None and not is_dynamo_compiling():
-        name = layer.__dict__.get("_name") or names.name_of(layer)
+    group = name = None
+    if training and not ((is_traced or stays.ATTRIBUTE in state) and stays.is_local(layer)):
+        group = groups.resolve(layer.process_group)
+    if group is not None and not is_traced:
+        name = state.get("_name") or names.name_of(layer)
     elif group is not None and debug.watcher is not None:  # Or each name would get its own graph.
         name = getattr(layer, "_name", None)
     return batch_norm(inputs, options, group, name)

@@ -10,34 +10,20 @@ import torch
 from torch import Tensor, float64
 
 from .._backend import on_device_of
-from .._exchange import groups
-from .._exchange.choice import aim_alias, exchange_of
+from .._exchange.choice import aim_alias
 from .._exchange.exchange import Exchange
 from .._exchange.names import identify, name_by_weight
 from .._gate import has_strides, strided
-from .._plan_cache import PlanCache
 from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
 from .._torch.inductor import rewrite_graphs_with
 from .._torch.tensors import is_traced
-from . import layout, masking, merging
+from . import layout, masking, merging, op_plans
 from .call import RUNNING, Inputs, LocalGradients, Needs, Options, Saved, Spec
-from .plan import EagerPlan, Plan, prepare, write_back
+from .plan import EagerPlan, Plan, write_back
 from .repeats import counted_once
 
 _options, _needs = decoder(Options), decoder(Needs)
-_plans: PlanCache[EagerPlan] = PlanCache()
-_backward_plans: PlanCache[EagerPlan] = PlanCache()
 _SUMS_ONLY = Options(True, False, 0.0, 0.0, None, 0.0, False, False)
-
-
-def _admit(inputs: Inputs, options: Options, for_backward: bool) -> tuple[EagerPlan, Inputs]:
-    for plan in _plans.alike(inputs, (options, for_backward)):
-        if plan.gate.knows(inputs):
-            return plan, inputs
-    plan = prepare(Spec.of(inputs, options, for_backward, in_op=True))
-    inputs = Inputs(*plan.gate.admit(inputs))
-    _plans.add(inputs, (options, for_backward), plan)
-    return plan, inputs
 
 
 def _fake_sums(input: Tensor) -> Tensor:
@@ -51,7 +37,7 @@ def _run_local_stats(
     all-reduce, which a rank that runs eagerly would not. In a graph, that goes to `alias`."""
     weight, _, alias = rest
     with on_device_of(input):
-        plan, inputs = _admit(Inputs(input, mask=mask), _SUMS_ONLY, False)
+        plan, inputs = op_plans.admit(Inputs(input, mask=mask), _SUMS_ONLY, False)
         if alias is not None:
             aim_alias(alias, plan.device, name_by_weight(weight))
         return plan.steps.local_stats(inputs, rough)
@@ -74,22 +60,16 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         masking.check_graphs_masks()
     if options.training:
         given = counted_once(given, options, sums is not None or group is not None)
-    with on_device_of(given.input):
-        plan, inputs = _admit(given, options, for_backward)
-        if sums is None:
-            exchange, identity = None, 0
-            if group is not None:
-                name = name_by_weight(given.weight)
-                exchange = exchange_of(groups.named(group), plan.device, name)
-                identity = identify(name, inputs.own)
-            output, *saved, statistics = plan.forward(inputs, exchange, identity)
-            bits = Saved(*saved).open_bits
-        else:
+    if sums is None:
+        output, *_, bits, _, statistics = op_plans.forward(given, options, for_backward, group)
+    else:
+        with on_device_of(given.input):
+            plan, inputs = op_plans.admit(given, options, for_backward)
             if inputs.num_batches_tracked is not None:
                 inputs.num_batches_tracked.add_(1)
             output, statistics, bits = plan.steps.affine(inputs, sums.clone())
-    if options.training and inputs is not given:
-        write_back(given, inputs)
+        if options.training and inputs is not given:
+            write_back(given, inputs)
     return output, _or_empty(statistics, output), _or_empty(bits, output)
 
 
@@ -130,26 +110,17 @@ _BACKWARD = (
     f"Tensor gradient, {optional_tensors(Saved._fields)}, Tensor statistics, str options, "
     "bool gives_g, str? name"
 )
-_SAVED, _STATISTICS, _OPTIONS, _GIVES_G, _NAME, _OWN = slice(1, 8), 8, 9, 10, 11, 12
+_SAVED, _OPTIONS, _GIVES_G, _NAME, _OWN = slice(1, 8), 9, 10, 11, 12
+_WEIGHT = _SAVED.start + Saved._fields.index("weight")
 
 
 def _admit_backward(arguments: tuple[Any, ...]) -> tuple[EagerPlan, Tensor, Saved, Tensor]:
-    tensors, saved = arguments[:_STATISTICS], Saved(*arguments[_SAVED])
-    statistics, key = arguments[_STATISTICS], arguments[_OPTIONS:_NAME]
-    for plan in _backward_plans.alike(tensors, key):
-        if plan.backward_gate.knows(tensors):
-            return plan, tensors[0], saved, statistics
-    values, (text, gives_g) = saved.values, key
-    like = Inputs(values, saved.weight, saved.bias, values if gives_g else None, saved.mask)
-    plan = prepare(Spec.of(like, _options(text), for_backward=True, in_op=True))
-    gradient, saved = plan.admit_backward(tensors[0], saved)
-    _backward_plans.add((gradient, *saved), key, plan)
-    return plan, gradient, saved, statistics
+    options = _options(arguments[_OPTIONS])
+    return op_plans.admit_backward(arguments[:_OPTIONS], options, arguments[_GIVES_G])
 
 
 def _identity(arguments: tuple[Any, ...]) -> int:
-    weight = Saved(*arguments[_SAVED]).weight
-    return identify(arguments[_NAME] or name_by_weight(weight), weight)
+    return identify(arguments[_NAME] or name_by_weight(arguments[_WEIGHT]), arguments[_WEIGHT])
 
 
 def _run_backward_stats(*arguments: Any) -> list[Tensor]:
@@ -195,14 +166,11 @@ backward_data = define(
 
 def _run_backward(*arguments: Any) -> list[Tensor]:
     """The results of `backward_stats`, with the sums of all ranks, and the input gradient."""
-    text, needs_input, group, _ = arguments[_OWN:]
-    needs = _needs(text)._replace(input=needs_input, residual=True)
-    with on_device_of(arguments[0]):
-        plan, gradient, saved, statistics = _admit_backward(arguments)
-        exchange = exchange_of(groups.named(group), plan.device)
-        grad_input, *parameters, g, sums = plan.backward(
-            gradient, saved, statistics, needs, exchange, _identity(arguments)
-        )
+    text, gives_g, _, of_needs, needs_input, group, _ = arguments[_OPTIONS:]
+    needs = Needs(needs_input, *_needs(of_needs)[1:3], True)
+    gradient, (grad_input, *parameters, g, sums) = op_plans.backward(
+        arguments[:_OPTIONS], _options(text), gives_g, needs, group, _identity(arguments)
+    )
     return present([sums, *parameters, None if g is gradient else g, grad_input])
 
 

@@ -44,7 +44,8 @@ def _runs_of(mean: Any) -> deque[_Run]:
     if not (is_plain and tensors.has_storage(mean)):
         return deque()
     by_offset = vars(mean.untyped_storage()).setdefault("_syncnorm_runs", {})
-    return by_offset.setdefault(mean.storage_offset(), deque(maxlen=_MOST_RUNS))
+    offset = mean.storage_offset()
+    return by_offset.get(offset) or by_offset.setdefault(offset, deque(maxlen=_MOST_RUNS))
 
 
 def _note_first_pass(mean: Any, has_counted: bool) -> None:

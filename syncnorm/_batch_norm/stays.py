@@ -14,7 +14,7 @@ from .._torch import autograd
 from .._torch.modules import own_attribute
 from .call import Inputs
 
-_ATTRIBUTE = "_stay"
+ATTRIBUTE = "_stay"
 
 
 class _Flag:
@@ -29,12 +29,12 @@ class _Flag:
 
 
 def is_local(layer: nn.Module) -> bool:
-    flag = own_attribute(layer, _ATTRIBUTE)
+    flag = own_attribute(layer, ATTRIBUTE)
     return flag is not None and getattr(flag, "is_open", False)
 
 
 def without_flag(state: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in state.items() if name != _ATTRIBUTE}
+    return {name: value for name, value in state.items() if name != ATTRIBUTE}
 
 
 class _Stay:
@@ -75,13 +75,13 @@ def stay_local(layers: Iterable[nn.Module]) -> Iterator[None]:
     if not autograd.in_backward():  # A checkpointed function that enters does so in both passes.
         _stays.append(stay)
     for layer in entering:
-        vars(layer)[_ATTRIBUTE] = flag
+        vars(layer)[ATTRIBUTE] = flag
     try:
         yield
     finally:
         stay.end, flag.is_open = autograd.next_node_number(), False
         for layer in entering:
-            vars(layer).pop(_ATTRIBUTE, None)
+            vars(layer).pop(ATTRIBUTE, None)
 
 
 def check_like_first_pass(inputs: Inputs, is_synchronised: bool) -> None:

@@ -41,13 +41,10 @@ class Exchange:
         """Before each direction on a GPU: where its kernels write the watchdog's ticket, or 0."""
         if mismatch.word.value:
             mismatch.poll()
-        return 0 if self.watch is None else self._slot_in(self.watch)
-
-    def _slot_in(self, watch: Watch) -> int:
+        if (watch := self.watch) is None:
+            return 0
         stream = cuda.current_stream(self.device)
-        if stream and is_current_stream_capturing():
-            attendance.note_capture(stream)
-        return watch.slots.get(stream) or watch.new_slot(stream)
+        return (not stream and watch.slots.get(0)) or _slot_in(watch, stream)
 
     def open(self) -> tuple[int, int, int]:
         """For the C++ interpreter, before each direction: the slot, and if it may call
@@ -58,7 +55,7 @@ class Exchange:
     def write_ticket(self, direction: int, identity: int = 0, channels: int = 0) -> None:
         """By a kernel of its own, where no step stands beside the exchange."""
         if self.watch is not None:
-            slot = self._slot_in(self.watch)
+            slot = _slot_in(self.watch, cuda.current_stream(self.device))
             cuda_backend("exchange.tickets").write(self.device, slot, identity, direction, channels)
 
     def abandon(self) -> None:
@@ -73,3 +70,9 @@ class Exchange:
             return self.all_reduce(sums, direction, identity)
         finally:
             self.write_ticket(CLOSED)
+
+
+def _slot_in(watch: Watch, stream: int) -> int:
+    if stream and is_current_stream_capturing():
+        attendance.note_capture(stream)
+    return watch.slots.get(stream) or watch.new_slot(stream)

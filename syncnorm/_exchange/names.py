@@ -1,8 +1,8 @@
 """Tells the synchronised layers apart, across ranks and after a fault.
 
 Each call carries one number, `identity`. Its upper bits are a tag of the layer's name, which is the
-same on all ranks. Its lower bits are those of the address of one of its tensors, by which a fault
-finds a layer whose name the call does not know.
+same on all ranks. If the call knows no name, its lower bits are those of the address of one of its
+tensors, by which a fault finds the layer.
 """
 
 import contextlib
@@ -41,17 +41,18 @@ def _unwrapped(name: str) -> str:
 
 
 @functools.cache
-def _tag(name: str | None) -> int:
+def tag(name: str | None) -> int:
+    """The identity of a layer with that name, or 0."""
     if not name:
         return 0
-    tag = 1 + zlib.crc32(_unwrapped(name).encode()) % ((1 << TAG_BITS) - 1)
-    _by_tag.setdefault(tag, set()).add(name)
-    return tag << ADDRESS_BITS
+    number = 1 + zlib.crc32(_unwrapped(name).encode()) % ((1 << TAG_BITS) - 1)
+    _by_tag.setdefault(number, set()).add(name)
+    return number << ADDRESS_BITS
 
 
 def identify(name: str | None, tensor: Tensor | None) -> int:
     try:
-        return _tag(name) | (0 if tensor is None else tensor.data_ptr() & _ADDRESS)
+        return tag(name) or (0 if tensor is None else tensor.data_ptr() & _ADDRESS)
     except RuntimeError:  # It has no memory, which the gate will say.
         return 0
 

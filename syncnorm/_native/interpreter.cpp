@@ -2,9 +2,11 @@
 // syncnorm/_program/runner.py.
 #include "interpreter.h"
 
+#include <c10/util/hash.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
@@ -16,6 +18,12 @@ namespace {
 namespace autograd = torch::autograd;
 namespace compiled = torch::dynamo::autograd;
 using autograd::variable_list;
+
+// What `bind` has given to a function.
+template <class Held>
+const std::shared_ptr<Held>& held_by(py::handle capsule) {
+  return *static_cast<std::shared_ptr<Held>*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+}
 
 py::tuple flags(unsigned bits, int count) {
   py::tuple each(count);
@@ -123,14 +131,16 @@ struct Backward final : autograd::Node {
       given |= unsigned(incoming[index].defined()) << index;
 
     const c10::DeviceGuard device(call->function->forward.device());
-    const py::gil_scoped_acquire gil;
-    const Program* program =
-        at::GradMode::is_enabled() ? nullptr : call->function->backward(call->plan, needs(), given);
-    if (!program || !program->accepts(slots))
-      return gradients_from(fallback()(*py::cast(variable_list(&slots[0], &slots[count]))));
-
-    const Link link(call->exchange, call->identity);
-    const py::gil_scoped_release unlocked;
+    const Program* program = nullptr;
+    Link link(Py_None, 0);
+    {
+      const py::gil_scoped_acquire gil;
+      if (!at::GradMode::is_enabled())
+        program = call->function->backward(call->plan, needs(), given);
+      if (!program || !program->accepts(slots))
+        return gradients_from(fallback()(*py::cast(variable_list(&slots[0], &slots[count]))));
+      link = Link(call->exchange, call->identity);
+    }
     program->run(slots, link);
     variable_list gradients(num_outputs());
     for (size_t index = 0; index < gradients.size(); ++index)
@@ -183,10 +193,14 @@ Pointer new_node() {
     return c10::make_intrusive<Made>();
 }
 
+int length_of(py::handle tensors) {
+  TORCH_CHECK(PyTuple_Check(tensors.ptr()) && PyTuple_GET_SIZE(tensors.ptr()) <= kTicket);
+  return int(PyTuple_GET_SIZE(tensors.ptr()));
+}
+
 // False if one of them is neither None nor a tensor of torch's own class.
-bool unpack(const py::tuple& tensors, Slots& slots, bool allow_subclass) {
-  TORCH_CHECK(tensors.size() <= kTicket);
-  for (int slot = 0; slot < int(tensors.size()); ++slot) {
+bool unpack(py::handle tensors, Slots& slots, bool allow_subclass) {
+  for (int slot = 0, count = length_of(tensors); slot < count; ++slot) {
     PyObject* each = item(tensors, slot).ptr();
     if (THPVariable_CheckExact(each) || (allow_subclass && THPVariable_Check(each)))
       slots[slot] = THPVariable_Unpack(each);
@@ -198,7 +212,11 @@ bool unpack(const py::tuple& tensors, Slots& slots, bool allow_subclass) {
 
 py::tuple first_results(const Program& program, const Slots& slots, size_t count) {
   py::tuple results(count);
-  for (size_t index = 0; index < count; ++index) results[index] = program.result(slots, index);
+  for (size_t index = 0; index < count; ++index) {
+    PyObject* each = THPVariable_Wrap(program.result(slots, index));
+    if (!each) throw py::error_already_set();
+    PyTuple_SET_ITEM(results.ptr(), index, each);
+  }
   return results;
 }
 
@@ -209,14 +227,23 @@ void run_unlocked(const Program& program, Slots& slots, py::handle exchange, Add
   program.run(slots, link);
 }
 
-py::object run(const Program& program, const py::tuple& tensors, py::handle exchange,
-               Address identity) {
-  HANDLE_TH_ERRORS
+using Arguments = c10::ArrayRef<PyObject*>;
+
+// The tensors, the exchange and the identity.
+py::object run(py::handle self, Arguments arguments) {
+  const Program& program = *held_by<Program>(self);
   Slots slots;
-  TORCH_CHECK(unpack(tensors, slots, true), "a program's arguments must be tensors");
-  run_unlocked(program, slots, exchange, identity);
+  TORCH_CHECK(unpack(arguments.at(0), slots, true), "a program's arguments must be tensors");
+  run_unlocked(program, slots, arguments.at(1), address_from(arguments.at(2)));
   return first_results(program, slots, program.results.size());
-  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// The same, but None if a guard fails.
+py::object run_guarded(py::handle self, Arguments arguments) {
+  Slots slots;
+  const bool is_accepted =
+      unpack(arguments.at(0), slots, false) && held_by<Program>(self)->accepts(slots);
+  return is_accepted ? run(self, arguments) : py::none();
 }
 
 void tie_into_graph(std::unique_ptr<Call> call, const Slots& slots) {
@@ -242,23 +269,67 @@ void tie_into_graph(std::unique_ptr<Call> call, const Slots& slots) {
   }
 }
 
-// Every guard comes before any effect.
-py::object call(const std::shared_ptr<Function>& function, const py::object& plan,
-                const py::tuple& tensors, const py::object& exchange, Address identity) {
-  HANDLE_TH_ERRORS
+// The plan, and then as `run_guarded`. Every guard comes before any effect.
+py::object call(py::handle self, Arguments arguments) {
+  const std::shared_ptr<Function>& function = held_by<Function>(self);
   Slots slots;
-  if (!unpack(tensors, slots, false) || !function->forward.accepts(slots)) return py::none();
+  if (!unpack(arguments.at(1), slots, false) || !function->forward.accepts(slots))
+    return py::none();
   const auto needs_gradient = [](const Tensor& each) {
     return each.defined() && each.requires_grad();
   };
   const auto others = slots.begin() + function->inputs;
   if (std::any_of(others, slots.end(), needs_gradient)) return py::none();
 
+  const auto plan = py::reinterpret_borrow<py::object>(arguments.at(0));
+  const auto exchange = py::reinterpret_borrow<py::object>(arguments.at(2));
+  const Address identity = address_from(arguments.at(3));
   run_unlocked(function->forward, slots, exchange, identity);
   if (at::GradMode::is_enabled() && std::any_of(slots.begin(), others, needs_gradient))
     tie_into_graph(std::make_unique<Call>(Call{function, plan, exchange, identity}), slots);
   return first_results(function->forward, slots, function->outputs);
-  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// A hash of the tensors' forms, or None unless they are plain. Its lowest bits are no hash: they
+// tell where this thread stands in autograd's work.
+py::object fingerprint(py::handle /*self*/, Arguments arguments) {
+  size_t hash = 0;
+  const auto mix = [&](auto value) { hash = c10::hash_combine(hash * 1000003, size_t(value)); };
+  for (int slot = 0, count = length_of(arguments.at(0)); slot < count; ++slot) {
+    const py::handle each = item(arguments[0], slot);
+    if (each.is_none()) continue;
+    if (!THPVariable_CheckExact(each.ptr())) return py::none();
+    const Tensor& tensor = THPVariable_Unpack(each.ptr());
+    if (tensor.is_nested() || tensor.layout() != at::kStrided) return py::none();
+    mix(slot), mix(tensor.scalar_type()), mix(tensor.get_device());
+    for (const int64_t size : tensor.sizes()) mix(size);
+    for (const int64_t stride : tensor.strides()) mix(stride);
+  }
+  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  for (const bool flag : {state.get_grad_mode(), state.get_fw_grad_mode(),
+                          state.get_inference_mode(), autograd::get_current_graph_task_id() != -1})
+    hash = hash << 1U | size_t(flag);
+  return py::int_(hash);
+}
+
+template <auto function>
+PyObject* entry(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  return function(self, Arguments(arguments, count)).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+// A plain function of Python's that keeps `held`. A call through pybind takes microseconds more.
+template <auto function, class Held = void>
+py::object bind(std::shared_ptr<Held> held = nullptr) {
+  static PyMethodDef method{"interpreter", pointer_at<PyCFunction>(Address(&entry<function>)),
+                            METH_FASTCALL, nullptr};
+  using Pointer = std::shared_ptr<Held>;
+  const py::capsule capsule(new Pointer(std::move(held)),
+                            [](void* at) { delete static_cast<Pointer*>(at); });
+  PyObject* made = PyCFunction_New(&method, capsule.ptr());
+  if (!made) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(made);
 }
 
 }  // namespace
@@ -268,10 +339,12 @@ PYBIND11_MODULE(syncnorm_interpreter, module) {
   using namespace syncnorm;
   py::class_<Driver, std::shared_ptr<Driver>>(module, "Driver", py::module_local())
       .def(py::init<py::object, py::handle, Address, Address, Address>());
-  py::class_<Program>(module, "Program", py::module_local())
+  py::class_<Program, std::shared_ptr<Program>>(module, "Program", py::module_local())
       .def(py::init<std::shared_ptr<Driver>, const py::tuple&, const py::tuple&>())
-      .def("run", &run);
-  py::class_<Function, std::shared_ptr<Function>>(module, "Function", py::module_local())
-      .def(py::init<const py::object&, const py::tuple&>())
-      .def("call", &call);
+      .def("runner", &bind<run, Program>)
+      .def("guarded_runner", &bind<run_guarded, Program>)
+      .def("function", [](const py::object& forward, const py::tuple& node) {
+        return bind<call>(std::make_shared<Function>(forward, node));
+      });
+  module.attr("fingerprint") = bind<fingerprint>();
 }

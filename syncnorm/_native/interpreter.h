@@ -37,6 +37,13 @@ Pointer pointer_at(Address address) {
   return reinterpret_cast<Pointer>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+// pybind's casts take a microsecond more when their code has left the processor's cache.
+inline Address address_from(py::handle number) {
+  const Address address = PyLong_AsUnsignedLongLong(number.ptr());
+  if (address == Address(-1) && PyErr_Occurred()) throw py::error_already_set();
+  return address;
+}
+
 inline Address address_of(const Tensor& tensor) {
   return tensor.defined() ? reinterpret_cast<Address>(tensor.data_ptr()) : 0;
 }
@@ -197,10 +204,13 @@ struct Link {
   Link(py::handle given, Address identity) : identity(identity) {
     if (given.is_none()) return;
     exchange = given;
-    const py::tuple opened = exchange.attr("open")();
-    ticket = field<Address>(opened, 0);
-    all_reduce = pointer_at<decltype(all_reduce)>(field<Address>(opened, 1));
-    communicator = field<Address>(opened, 2);
+    static PyObject* const open = PyUnicode_InternFromString("open");
+    const auto opened =
+        py::reinterpret_steal<py::tuple>(PyObject_CallMethodNoArgs(given.ptr(), open));
+    if (!opened) throw py::error_already_set();
+    ticket = address_from(item(opened, 0));
+    all_reduce = pointer_at<decltype(all_reduce)>(address_from(item(opened, 1)));
+    communicator = address_from(item(opened, 2));
   }
 
   py::handle exchange;

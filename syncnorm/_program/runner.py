@@ -72,11 +72,16 @@ class Runner:
         native = loader.interpreter()
         program: Any = self._programs.get((emit, flags, native))
         if program is None:
-            made = self._in_native(native, emit, flags, Guards(())) if native else None
+            made = self._in_native(native, emit, flags, Guards(())).runner() if native else None
             program = self._programs[emit, flags, native] = made or self._program(emit, flags)
         if native is None:
             return interpreter.run(program, self._driver, tensors, exchange, identity)
-        return program.run(tuple(tensors), exchange, identity)
+        return program(tuple(tensors), exchange, identity)
+
+    def guarded(self, emit: Emit, flags: tuple[Any, ...], guards: Guards) -> Any:
+        """`run` without its first two arguments, for tensors that have not passed the gate. If a
+        guard fails, it gives None, and nothing has happened. It needs the C++ interpreter."""
+        return self._in_native(loader.interpreter(), emit, flags, guards).guarded_runner()
 
     def function(self, node: Node, emit: Emit, flags: tuple[Any, ...], guards: Guards) -> Any:
         """`function(plan, tensors, exchange, identity)` gives the outputs, in autograd's graph. If
@@ -88,4 +93,4 @@ class Runner:
             return found and self._in_native(native, *found)
 
         forward = self._in_native(native, emit, flags, guards)
-        return native.Function(forward, node._replace(backward=backward)).call
+        return forward.function(node._replace(backward=backward))

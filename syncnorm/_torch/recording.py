@@ -173,8 +173,9 @@ class Graphs:
 
             def run(*tensors: Any) -> Any:
                 nonlocal has_started
-                has_started = self._has_had_one = True
-                capture.close()  # The graph may wait for another thread.
+                if not has_started:
+                    has_started = self._has_had_one = True
+                    capture.close()  # The graph may wait for another thread.
                 return compiled(*tensors)
 
             return run

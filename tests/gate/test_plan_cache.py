@@ -11,7 +11,7 @@ from oracle import assert_close, channels_last, random
 import syncnorm
 from syncnorm import _batch_norm, _layer_norm
 from syncnorm._native import loader
-from syncnorm._plan_cache import PlanCache
+from syncnorm._plan_cache import PlanCache, Shortcuts
 from syncnorm._torch import private
 from syncnorm.functional import dropout_residual_layer_norm
 
@@ -26,6 +26,7 @@ def checked(request, monkeypatch):
         module.prepare.cache_clear()
         monkeypatch.setattr(module, "_plans", PlanCache())
         monkeypatch.setattr(module, "check_arguments", counting(module.check_arguments, calls))
+    monkeypatch.setattr(_batch_norm.functional, "_shortcuts", Shortcuts())
     yield calls
     for module in (_batch_norm.functional, _layer_norm.functional):
         module.prepare.cache_clear()

@@ -20,7 +20,7 @@ import call_sequences
 from recording_driver import NO_CONTEXT, RecordingExchange, interpreter, recording
 
 import syncnorm
-from syncnorm._batch_norm import functional, ops
+from syncnorm._batch_norm import functional, op_plans
 from syncnorm._native import loader
 
 BOTH = "python", "native"
@@ -30,9 +30,10 @@ BOTH = "python", "native"
 def exchanging(driver, is_direct=True):
     exchange = RecordingExchange(driver, is_direct)
     with contextlib.ExitStack() as undo:
-        for module in (functional, ops, syncnorm._exchange.choice):
+        for module in (functional, op_plans, syncnorm._exchange.choice):
             undo.enter_context(mock.patch.object(module, "exchange_of", lambda *_: exchange))
-        undo.enter_context(mock.patch.object(functional, "known_exchange", lambda *_: exchange))
+        for module in (functional, op_plans):
+            undo.enter_context(mock.patch.object(module, "known_exchange", lambda *_: exchange))
         yield exchange
 
 
@@ -196,6 +197,7 @@ def test_node_keeps_its_plan_and_frees_its_tensors(driver):
     output, held = torch.nn.Sequential(*layers())(x), weakref.ref(x.untyped_storage())
     for module in (functional, syncnorm._layer_norm.functional):
         module.prepare.cache_clear(), module._plans._plans.clear(), module._plans._kinds.clear()
+    functional._shortcuts._plans.clear()
     del x
     gc.collect()
     assert held() is not None

@@ -17,7 +17,7 @@ from syncnorm import _backend, _batch_norm, _layer_norm
 from syncnorm._exchange import mismatch
 from syncnorm._exchange.exchange import Exchange
 from syncnorm._native import loader
-from syncnorm._plan_cache import PlanCache
+from syncnorm._plan_cache import PlanCache, Shortcuts
 from syncnorm._program.ops import Kernel
 from syncnorm.cuda.batch_norm import sources as batch_norm_sources
 from syncnorm.cuda.batch_norm import steps as batch_norm_steps
@@ -191,7 +191,9 @@ def interpreter(name):
             empty = PlanCache(cache._dimension, cache._resize)
             undo.enter_context(mock.patch.object(norm.functional, "_plans", empty))
         for cache in ("_plans", "_backward_plans"):
-            undo.enter_context(mock.patch.object(_batch_norm.ops, cache, PlanCache()))
+            undo.enter_context(mock.patch.object(_batch_norm.op_plans, cache, PlanCache()))
+        for owner in (_batch_norm.functional, _batch_norm.op_plans):
+            undo.enter_context(mock.patch.object(owner, "_shortcuts", Shortcuts()))
         yield
 
 
