@@ -1,10 +1,11 @@
-"""Whether fuse_activations slows an eager step of models that hold attention beside their norms.
+"""Whether fuse_activations slows an eager step of models that it cannot capture in one piece.
 
 It needs torchaudio and transformers.
 """
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import harness
 import torch
@@ -33,10 +34,10 @@ class Detr(nn.Module):
         return self.transformer(tokens, self.queries.expand(len(x), -1, -1))
 
 
-class MobileViT(nn.Module):
-    def __init__(self) -> None:
+class HuggingFace(nn.Module):
+    def __init__(self, config: transformers.PretrainedConfig) -> None:
         super().__init__()
-        self.model = transformers.MobileViTModel(transformers.MobileViTConfig())
+        self.model = transformers.AutoModel.from_config(config)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.model(x).last_hidden_state
@@ -51,10 +52,17 @@ class Conformer(nn.Module):
         return self.model(x, torch.full((len(x),), x.shape[1], device=x.device))[0]
 
 
+def resnet18() -> nn.Module:
+    sizes: dict[str, Any] = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    return HuggingFace(transformers.ResNetConfig(layer_type="basic", **sizes))
+
+
 MODELS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
     "DETR, 2 x 512²": lambda: (Detr(), images(2, 512)),
-    "MobileViT, 8 x 256²": lambda: (MobileViT(), images(8, 256)),
+    "MobileViT, 8 x 256²": lambda: (HuggingFace(transformers.MobileViTConfig()), images(8, 256)),
     "Conformer, 8 x 200": lambda: (Conformer(), torch.randn(8, 200, 256, device="cuda")),
+    "HF ResNet-18, 8 x 224²": lambda: (resnet18(), images(8, 224)),
+    "HF ResNet-50, 8 x 224²": lambda: (HuggingFace(transformers.ResNetConfig()), images(8, 224)),
 }
 
 
@@ -63,15 +71,16 @@ def measure(model: nn.Module, x: Tensor) -> dict[str, float]:
     model = model.cuda().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     model = syncnorm.convert_sync_batchnorm(model, dist.group.WORLD)
     models = {"converted": model, "fused": syncnorm.fuse_activations(copy.deepcopy(model))}
+    models["everywhere"] = syncnorm.fuse_activations(copy.deepcopy(model), everywhere=True)
     steps = {name: stepper(each, x) for name, each in models.items()}
-    return {name: time / 1000 for name, time in harness.wall_times(steps, rounds=30).items()}
+    return {name: time / 1000 for name, time in harness.wall_times(steps, rounds=50).items()}
 
 
 def main() -> None:
     options = harness.parser(__doc__).parse_args()
     harness.start(options, [], print)
     results = {name: measure(*make()) for name, make in MODELS.items()}
-    harness.row("eager, ms", ["converted", "fused"])
+    harness.row("eager, ms", ["converted", "fused", "everywhere"])
     for label, times in results.items():
         harness.row(label, list(times.values()))
     harness.finish(options, results)

@@ -20,16 +20,21 @@ from .report import fusion_report
 __all__ = ["fuse_activations", "fuse_for_now", "fusion_report", "unfuse"]
 
 
-def fuse_activations(module: nn.Module) -> nn.Module:
+def fuse_activations(module: nn.Module, *, everywhere: bool = False) -> nn.Module:
     """Makes each norm of a converted model one call with the add and activation that follow it.
 
     Changes the model in place and returns it. Its blocks are captured when they are first called,
     and one that cannot be captured runs unfused. `fusion_report` says what has been fused.
+
+    On a GPU, a model that falls into many small blocks has them fused only for large inputs, as
+    they would slow a step that waits for the host. `everywhere` fuses them all the same, which is
+    for CUDA graphs and for saving memory.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, not {type(module).__name__}")
     if norms := layers_of(module).values():  # A copy of torch's layer could not be told.
-        return _fuse(module, capture.Fusion(all(isinstance(n, SyncBatchNorm) for n in norms)))
+        lasts = all(isinstance(norm, SyncBatchNorm) for norm in norms)
+        return _fuse(module, capture.Fusion(lasts), everywhere)
     warnings.warn(
         "fuse_activations found no syncnorm.SyncBatchNorm: call convert_sync_batchnorm first",
         stacklevel=2,
@@ -39,17 +44,18 @@ def fuse_activations(module: nn.Module) -> nn.Module:
 
 def fuse_for_now(module: nn.Module) -> nn.Module:
     """Copies and pickles of the model show no trace of it."""
-    return _fuse(module, capture.Fusion(lasts=False))
+    return _fuse(module, capture.Fusion(lasts=False), everywhere=False)
 
 
-def _fuse(module: nn.Module, fusion: capture.Fusion) -> nn.Module:
+def _fuse(module: nn.Module, fusion: capture.Fusion, everywhere: bool) -> nn.Module:
     unfuse(module)
     blocks = scope.blocks_to_capture(module)
+    least = {} if everywhere else scope.least_inputs(module, blocks)
     for norm in layers_of(module).values():
         notes.of(norm)["_fusion"] = fusion
         notes.is_used |= not isinstance(norm, SyncBatchNorm)
     for block in {*blocks, module}:
-        capture.Capture(block, fusion, block in blocks, block is module)
+        capture.Capture(block, fusion, block in blocks, block is module, least.get(block, 0))
     return module
 
 

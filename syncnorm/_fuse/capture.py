@@ -4,11 +4,12 @@ import copy
 import functools
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from .._batch_norm import masking
 from .._batch_norm.module import SyncBatchNorm
@@ -23,6 +24,11 @@ _CHECKPOINTED = (
     "it ran under saved-tensor hooks, as in a checkpoint with use_reentrant=False, whose two "
     "passes must make the same calls"
 )
+_TOO_SMALL = (
+    "its block has too few norms, and too small an input, to pay for its guards in an eager step. "
+    "fuse_activations(model, everywhere=True) fuses it all the same"
+)
+_is_on_gpu = attrgetter("is_cuda")
 
 
 class Fusion:
@@ -30,7 +36,7 @@ class Fusion:
 
     def __init__(self, lasts: bool = True) -> None:
         self.lasts = lasts  # Whether copies and pickles of the model are fused too.
-        self.has_warned = self.has_run = False
+        self.has_warned = self.has_run = self.has_left_small_blocks = False
         self.obstacles: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,6 +52,20 @@ class Fusion:
         if not dynamo.is_our_capture():
             add_pass(patterns.fuse_for_compiler)
 
+    def look_back(self, model: nn.Module) -> None:
+        """After each forward pass."""
+        if self.has_left_small_blocks and torch.cuda.is_initialized():  # noqa: SIM102
+            if torch.cuda.is_current_stream_capturing():
+                warnings.warn(
+                    "this CUDA graph holds small blocks that run unfused. A replay has no guards "
+                    "to pay for, so use fuse_activations(model, everywhere=True)",
+                    stacklevel=1,
+                )
+        if not self.has_run:
+            self.has_run = True
+            if report.is_nothing_fused(model):
+                self.warn("fuse_activations fused nothing in the model's first step")
+
     def warn(self, message: str) -> None:
         if not self.has_warned:
             self.has_warned = True
@@ -56,10 +76,17 @@ class Capture(calls.CallOverride):
     """Attaches itself to a block, in copies and unpickled models too."""
 
     def __init__(
-        self, block: nn.Module | None, fusion: Fusion, captures: bool, is_model: bool
+        self,
+        block: nn.Module | None,
+        fusion: Fusion,
+        captures: bool,
+        is_model: bool,
+        least: int = 0,
     ) -> None:
+        """On a GPU, it leaves the block alone for an input of fewer than `least` elements."""
         self._block = (lambda: None) if block is None else weakref.ref(block)
         self._fusion, self._captures, self._is_model = fusion, captures, is_model
+        self._least = least
         self._obstacle: str | None = None  # The last that the block's norms have been told of.
         if block is not None:
             calls.override_call(block, self, fusion.lasts)
@@ -68,16 +95,22 @@ class Capture(calls.CallOverride):
         block, cls = self._block(), type(self._block())
         # A module that pickles in its own way, as fx's do, cannot be named from within its state.
         is_usual = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
-        return Capture, (block if is_usual else None, self._fusion, self._captures, self._is_model)
+        settings = self._captures, self._is_model, self._least
+        return Capture, (block if is_usual else None, self._fusion, *settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Capture":
         block, fusion = memo.get(id(self._block())), copy.deepcopy(self._fusion, memo)
-        return Capture(block, fusion, self._captures, self._is_model)
+        return Capture(block, fusion, self._captures, self._is_model, self._least)
 
     def module(self) -> Any:
         return self._block()
 
     def intercept(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._least and _is_small(args or kwargs.values(), self._least):
+            if self._obstacle is not _TOO_SMALL:
+                self._note(_TOO_SMALL, block)
+                self._fusion.has_left_small_blocks = True
+            return calls.call_with_hooks(block, None, args, kwargs)
         # Dynamo guards against none of these.
         if not is_unwatched() or has_global_hooks() or has_function_modes():
             self._note(_WATCHED, block)
@@ -96,10 +129,8 @@ class Capture(calls.CallOverride):
             result = calls.call_with_hooks(block, forward, args, kwargs)
         else:
             result = self._forward(block, *args, **kwargs)
-        if self._is_model and not self._fusion.has_run:
-            self._fusion.has_run = True
-            if report.is_nothing_fused(block):
-                self._fusion.warn("fuse_activations fused nothing in the model's first step")
+        if self._is_model:
+            self._fusion.look_back(block)
         return result
 
     @functools.cached_property
@@ -126,6 +157,14 @@ class Capture(calls.CallOverride):
         self._obstacle = obstacle
         self._fusion.obstacles.update(dict.fromkeys(block.modules(), obstacle))
         return True
+
+
+def _is_small(arguments: Iterable[Any], least: int) -> bool:
+    """By its first tensor."""
+    for each in arguments:
+        if type(each) is Tensor:
+            return _is_on_gpu(each) and each.numel() < least
+    return False
 
 
 # They run no code of a file's choosing, so `torch.load(weights_only=True)` may build them.

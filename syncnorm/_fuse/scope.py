@@ -1,6 +1,7 @@
 """Which modules of a model to capture: no more than its norms need.
 
-Capture takes time, and libraries take slower branches while they are traced.
+Capture takes time, so do its guards at each call, and libraries take slower branches while they
+are traced.
 """
 
 from math import inf
@@ -12,6 +13,10 @@ from .._exchange import names
 
 # A norm's add and activation are in the forward that calls it, or in that one's caller.
 _REACH = 2
+# A call of a captured block costs the host about 130 µs, and it takes three norms to win that back.
+_NORMS_THAT_PAY = 3
+_MANY_BLOCKS = 4
+_ELEMENTS_THAT_PAY = 2**25  # The GPU takes about that long for an activation of so many, both ways.
 _OF_SEQUENCE_MODELS = nn.LayerNorm, nn.RMSNorm, nn.MultiheadAttention, nn.Embedding, nn.RNNBase
 
 
@@ -52,3 +57,26 @@ def blocks_to_capture(model: nn.Module) -> set[nn.Module]:
 
     summarise(model)
     return blocks
+
+
+def least_inputs(model: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, int]:
+    """For the small blocks of a model that falls into many: the fewest elements that an input on
+    a GPU must have for fusion to pay. A block falls into its parts if it cannot be captured."""
+    norms = {block: len(names.layers_of(block)) for block in blocks}
+    small: set[nn.Module] = set()
+    for whole in {model, *blocks}:
+        parts = _outermost(whole, blocks)
+        if len(parts) >= _MANY_BLOCKS and sum(
+            map(norms.__getitem__, parts)
+        ) < _NORMS_THAT_PAY * len(parts):
+            small.update(*(part.modules() for part in parts if norms[part] <= _NORMS_THAT_PAY))
+    return {block: _ELEMENTS_THAT_PAY // norms[block] for block in small & blocks}
+
+
+def _outermost(whole: nn.Module, blocks: set[nn.Module]) -> set[nn.Module]:
+    todo, seen = [whole], {whole}
+    while todo:
+        children = {*todo.pop().children()} - seen
+        seen |= children
+        todo += children - blocks
+    return seen & blocks - {whole}

@@ -118,6 +118,47 @@ def test_new_sizes_skip_the_checks_and_hundreds_stay_known(driver, monkeypatch):
         monkeypatch.setattr(functional, "prepare", pytest.fail)
 
 
+def test_shortcut_serves_only_calls_at_the_same_place_in_autograds_work(driver, monkeypatch):
+    norm, x = syncnorm.SyncBatchNorm(8), random(4, 8).requires_grad_()
+    for mode in [torch.enable_grad] * 2 + [torch.no_grad] * 2:
+        with mode():
+            norm(x)
+    with mock.patch.object(functional._plans, "alike", pytest.fail):
+        assert is_native(norm(x)) and norm(x).requires_grad
+    noted = mock.Mock(wraps=functional.counted_once)
+    monkeypatch.setattr(functional, "counted_once", noted)
+    driver.launches.clear()
+    checkpoint(norm, x, use_reentrant=True).sum().backward()
+    counts = [f["num_batches_tracked"] for name, f, _ in driver.launches if "local_stats" in name]
+    assert noted.call_count == 2 and counts == [norm.num_batches_tracked.data_ptr(), 0]
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("collides", [False, True])
+def test_compiled_ops_take_shortcuts_to_the_same_launches(one_rank_group, device, collides):
+    logs = []
+    for name in BOTH:
+        with recording(name) as driver, exchanging(driver), contextlib.ExitStack() as undo:
+            if collides and name == "native":
+                undo.enter_context(mock.patch.object(loader.interpreter(), "fingerprint", len))
+            norm = syncnorm.SyncBatchNorm(8, process_group=one_rank_group)
+            state = norm.weight, norm.bias, None, None, *norm.buffers()
+            options = repr((True, True, 0.1, 1e-5, "relu", 0.01, False, False))
+            group, needs = one_rank_group.group_name, repr((True, True, True, False))
+            for x in [random(4, 8), random(4, 8, seed=1), random(8, 4).T, random(5, 8)] * 2:
+                with torch.no_grad():
+                    y, sums, _ = torch.ops.syncnorm.forward_updating(
+                        x, *state, None, group, None, options, True
+                    )
+                    saved = x, None, norm.weight, norm.bias, None, None, None
+                    torch.ops.syncnorm.backward(
+                        y, *saved, sums, options, False, "", needs, True, group, None
+                    )
+            logs.append([summary for *_, summary in driver.launches])
+            assert bool(op_plans._shortcuts._plans) == (name == "native")
+    assert logs[0] == logs[1] and len(logs[0]) == 8 * 6
+
+
 def test_new_size_that_is_bad_input_is_still_refused(driver):
     norm, tail = layers()
     norm(random(2, 8), residual=random(2, 8)), norm(random(2, 8)), tail(random(2, 8), random(2, 8))

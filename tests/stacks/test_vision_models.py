@@ -48,7 +48,7 @@ MODELS = {  # The maker, and the activations that follow a norm or its sum.
 
 def check_fusion(original, x, places):
     assert open_places(copy.deepcopy(original), x) == places
-    model = fuse(original)
+    model = fuse(original, everywhere=x.is_cuda)
     assert_same_results(model, original, x, tolerance=1e-8, modes=[True])
     assert open_places(model, x.clone().requires_grad_()) == 0
     return model

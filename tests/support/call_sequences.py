@@ -86,6 +86,9 @@ def _step(rng, norm, tail, device, keep):
     around_forward, around_backward = rng.choice(CONTEXTS), rng.choice([*CONTEXTS[:6], Watching])
     is_checkpointed, passes = rng.random() < 0.15, rng.choice([1, 1, 1, 2])
     leaves = [t for t in (x, residual, *norm.parameters(), *tail.parameters()) if t.requires_grad]
+    if rng.random() < 0.4:  # A third call takes a shortcut, unless its context forbids that.
+        with rng.choice([contextlib.nullcontext, torch.no_grad, around_forward])():
+            function(x), function(x)
     with around_forward():
         output = checkpoint(function, x, use_reentrant=False) if is_checkpointed else function(x)
     keep(output), keep(output.requires_grad), keep(output.stride())

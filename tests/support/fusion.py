@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 import syncnorm
 
 
-def fuse(original):
-    return syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(copy.deepcopy(original)))
+def fuse(original, **options):
+    converted = syncnorm.convert_sync_batchnorm(copy.deepcopy(original))
+    return syncnorm.fuse_activations(converted, **options)
 
 
 def main_output(result):
