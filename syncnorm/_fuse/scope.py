@@ -4,7 +4,9 @@ Capture takes time, so do its guards at each call, and libraries take slower bra
 are traced.
 """
 
+from itertools import product
 from math import inf
+from statistics import fmean
 from typing import NamedTuple
 
 from torch import nn
@@ -61,15 +63,18 @@ def blocks_to_capture(model: nn.Module) -> set[nn.Module]:
 
 def least_inputs(model: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, int]:
     """For the small blocks of a model that falls into many: the fewest elements that an input on
-    a GPU must have for fusion to pay. A block falls into its parts if it cannot be captured."""
+    a GPU must have for fusion to pay.
+
+    A block falls into its parts if it cannot be captured. So does a `Sequential` of blocks that
+    its owner loops over, and never calls.
+    """
     norms = {block: len(names.layers_of(block)) for block in blocks}
+    lists = {b for b in blocks if isinstance(b, nn.Sequential) and blocks.issuperset(b.children())}
     small: set[nn.Module] = set()
-    for whole in {model, *blocks}:
-        parts = _outermost(whole, blocks)
-        if len(parts) >= _MANY_BLOCKS and sum(
-            map(norms.__getitem__, parts)
-        ) < _NORMS_THAT_PAY * len(parts):
-            small.update(*(part.modules() for part in parts if norms[part] <= _NORMS_THAT_PAY))
+    for whole, called in product({model, *blocks}, (blocks, blocks - lists)):
+        parts = _outermost(whole, called)
+        if len(parts) >= _MANY_BLOCKS and fmean(norms[each] for each in parts) < _NORMS_THAT_PAY:
+            small.update(*(each.modules() for each in parts if norms[each] <= _NORMS_THAT_PAY))
     return {block: _ELEMENTS_THAT_PAY // norms[block] for block in small & blocks}
 
 

@@ -83,6 +83,20 @@ def test_block_that_is_refused_falls_into_small_ones(x):
         assert open_places(fuse(original), x) == 4
 
 
+def test_sequentials_that_are_looped_over_fall_into_small_blocks(x):
+    class Stages(Hybrid):
+        def forward(self, x):
+            for stage in self.units:
+                for part in stage if self.loops else [stage]:
+                    x = part(x)
+            return x
+
+    original = Stages()
+    original.units.extend(nn.Sequential(Unit(2), Unit(2)) for _ in range(2))
+    for original.loops, left in ((True, 8), (False, 0)):
+        assert open_places(fuse(original.to(x)), x) == left
+
+
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_cuda_graph_is_told_of_them(x):
     model = fuse(Hybrid(1, 1, 1, 1).to(x))
