@@ -99,8 +99,11 @@ def start(
 
 
 def processor() -> str:
+    """A virtual machine may give a vague name, so the family and the model come with it."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((x.partition(": ")[2] for x in lines if x.startswith("model name")), "unknown CPU")
+    facts = {name.strip(): value for name, _, value in (line.partition(": ") for line in lines)}
+    name, family, model = (facts.get(key, "?") for key in ("model name", "cpu family", "model"))
+    return f"{name} (family {family}, model {model})"
 
 
 def finish(options: argparse.Namespace, results: dict[str, Any]) -> None:

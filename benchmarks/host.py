@@ -32,7 +32,7 @@ def resnets(variants: Sequence[str] = VARIANTS) -> dict[str, nn.Module]:
 def batches() -> Rows:
     for batch in (2, 8, 64, 256):
         steps = {name: stepper(model, images(batch, 224)) for name, model in resnets().items()}
-        yield f"ResNet-50, batch {batch}", harness.wall_times(steps, 30 if batch < 256 else 8)
+        yield f"ResNet-50, batch {batch}", harness.wall_times(steps, 60 if batch < 256 else 8)
 
 
 def compiled() -> Rows:
@@ -75,15 +75,15 @@ def new_rows() -> Rows:
 
 
 def image_sizes() -> Rows:
-    sides = [(128 + 8 * (n % 20), 128 + 12 * (n // 20)) for n in range(200)]
+    sides = [(128 + 8 * (n % 20), 128 + 12 * (n // 20)) for n in range(300)]
     inputs = [torch.randn(2, *side, 3, device="cuda").movedim(-1, 1) for side in sides]
     steps = {name: in_turn(model, inputs) for name, model in resnets(VARIANTS[:2]).items()}
     for step, _ in itertools.product(steps.values(), sides):
         step()
-    yield "ResNet-50, 200 image sizes in turn", harness.wall_times(steps, 60)
+    yield "ResNet-50, 300 image sizes in turn", harness.wall_times(steps, 60)
 
 
-def under_ddp(rounds: int = 15) -> Rows:
+def under_ddp(rounds: int = 11) -> Rows:
     """The time that the host takes to issue a step. Ranks that share a GPU show no more."""
     models = {name: DistributedDataParallel(model) for name, model in resnets().items()}
     steps = {name: stepper(model, images(8, 224)) for name, model in models.items()}

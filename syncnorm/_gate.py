@@ -99,7 +99,20 @@ class Gate:
             self._guards = [guard, *self._guards[: _MOST_GUARDS - 1]]
         return admitted
 
+    def _is_ready(self, tensor: Tensor, form: Form) -> bool:
+        """The usual case, which is met at each new size."""
+        try:
+            if (tensor.shape, tensor.stride(), tensor.dtype) != form or not tensor.data_ptr():
+                return False
+            needed = (tensor.storage_offset() + tensor.numel()) * form.dtype.itemsize
+            is_backed = tensor.untyped_storage().nbytes() >= needed
+        except RuntimeError:  # It has no strides or no storage.
+            return False
+        return is_backed and tensor.device == self._device and not tensor.is_neg()
+
     def _mend(self, name: str, tensor: Tensor, form: Form) -> Tensor:
+        if type(tensor) in kinds.PLAIN_TYPES and self._is_ready(tensor, form):
+            return tensor
         if kinds.overriding([tensor]):  # Its class could change what any call below does.
             tensor = Tensor.as_subclass(tensor, Tensor)
         tensor = strided(tensor)

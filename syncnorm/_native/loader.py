@@ -17,15 +17,15 @@ class Loader:
         self.mode = _settings.choice("SYNCNORM_NATIVE", ("auto", "1", "0"))
         self.module: Any = None
         self.obstacle = "SYNCNORM_NATIVE is 0" if self.mode == "0" else ""
-        self._has_started, self._lock = self.mode == "0", threading.Lock()
+        self.has_started, self._lock = self.mode == "0", threading.Lock()
 
     def get(self) -> Any:
         """The C++ interpreter, or None while Python's must do."""
-        if not self._has_started:
+        if not self.has_started:
             with self._lock:
-                if not self._has_started:
+                if not self.has_started:
                     self._start()
-                    self._has_started = True
+                    self.has_started = True
         return self.module
 
     def _start(self) -> None:
@@ -65,4 +65,4 @@ process = Loader()  # A library is loaded for a whole process.
 
 
 def interpreter() -> Any:
-    return process.module or process.get()
+    return process.module if process.has_started else process.get()
