@@ -104,7 +104,7 @@ class Gate:
         try:
             if (tensor.shape, tensor.stride(), tensor.dtype) != form or not tensor.data_ptr():
                 return False
-            needed = (tensor.storage_offset() + tensor.numel()) * form.dtype.itemsize
+            needed = (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
             is_backed = tensor.untyped_storage().nbytes() >= needed
         except RuntimeError:  # It has no strides or no storage.
             return False

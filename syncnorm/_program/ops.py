@@ -39,7 +39,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
     arguments: bytes  # The kernel's struct, in whole 8-byte words.
-    pointers: bytes  # Pairs of a word and a slot, whose address is added to that word.
+    pointers: bytes  # Pairs, by rising word: a word, and the slot whose address is added to it.
 
 
 class AllReduce(NamedTuple):
@@ -80,14 +80,14 @@ class Driver(Hashable, Protocol):
 
     def stream(self) -> int: ...
 
-    def empty(self, form: Form) -> Tensor: ...
+    def empty(self, shape: Any, strides: Any, dtype: Any, /) -> Tensor: ...
 
     def scratch(self, stream: int, size: int) -> tuple[int, int | Tensor, int]:
         """The counters, the partial sums, and the largest size for which both hold for all of
         this stream's later calls outside a capture."""
 
-    def launch(self, kernel: Kernel, grid: tuple[int, int], stream: int, arguments: int) -> None:
-        """`arguments` is the address of the struct."""
+    def launch(self, kernel: Kernel, grid: tuple[int, int], stream: int, fields: bytes) -> None:
+        """`fields` is the kernel's struct."""
 
     def recover(self, status: int) -> None:
         """After a launch has failed: raises, unless it can be tried again."""

@@ -72,8 +72,11 @@ class Runner:
         native = loader.interpreter()
         program: Any = self._programs.get((emit, flags, native))
         if program is None:
-            made = self._in_native(native, emit, flags, Guards(())).runner() if native else None
-            program = self._programs[emit, flags, native] = made or self._program(emit, flags)
+            if native is None:
+                program = interpreter.load(self._program(emit, flags))
+            else:
+                program = self._in_native(native, emit, flags, Guards(())).runner()
+            self._programs[emit, flags, native] = program
         if native is None:
             return interpreter.run(program, self._driver, tensors, exchange, identity)
         return program(tuple(tensors), exchange, identity)

@@ -87,8 +87,8 @@ class RecordingDriver:
     def stream(self):
         return self.current_stream
 
-    def empty(self, form):
-        return torch.empty_strided(form.shape, form.strides, dtype=form.dtype)
+    def empty(self, shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype)
 
     def scratch(self, stream, size):
         if stream and self.is_capturing:
@@ -99,8 +99,8 @@ class RecordingDriver:
         if status != NO_CONTEXT:
             raise RuntimeError(f"CUDA error {status}")
 
-    def launch(self, kernel, grid, stream, address):
-        while status := self._run(kernel, grid, stream, address):
+    def launch(self, kernel, grid, stream, arguments):
+        while status := self._run(kernel, grid, stream, arguments):
             self.recover(status)
 
     def _in_c(self, config, function, pointers, _):

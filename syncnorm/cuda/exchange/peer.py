@@ -98,7 +98,7 @@ class Port:
                 padding=0,
             )
             blocks = ceil_div(length, _BLOCK_VALUES)
-            self._driver.launch_packed(self._kernel, blocks, stream, pack(arguments))
+            self._driver.launch(self._kernel, (blocks, 1), stream, pack(arguments))
 
     def _follow(self, stream: int, is_capturing: bool) -> None:
         """Only one exchange may be in flight. The kernel catches what this cannot order, such as

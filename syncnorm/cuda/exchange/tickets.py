@@ -29,4 +29,4 @@ def kernel(driver: CudaDriver) -> Kernel:
 
 def write(device: int, slot: int, identity: int, direction: int, channels: int) -> None:
     driver, arguments = driver_of(device), Arguments(slot, identity, 0, 0, direction, channels)
-    driver.launch_packed(kernel(driver), 1, driver.stream(), pack(arguments))
+    driver.launch(kernel(driver), (1, 1), driver.stream(), pack(arguments))

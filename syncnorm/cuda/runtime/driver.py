@@ -2,13 +2,10 @@
 
 import ctypes
 import struct
-from array import array
-from ctypes import c_char_p, c_void_p
+from ctypes import byref, c_char_p, c_void_p
 
 import torch
-from torch import Tensor
 
-from ..._gate import Form
 from ..._program.ops import Kernel
 from ..._torch import cuda
 from . import libcuda, workspace
@@ -38,15 +35,23 @@ def _gpu_of(device: int) -> Gpu:
     )
 
 
+def _launch_plainly(kernel: Kernel, grid: tuple[int, int], stream: int, pointers: int) -> int:
+    (function, threads, shared, _), (columns, rows) = kernel, grid
+    try:
+        driver.launchKernel(function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0)
+    except driver.CUDADriverError as error:
+        return error.status
+    return 0
+
+
 class CudaDriver:
     """See `Driver` for the contract. Its device must be the current one."""
 
     def __init__(self, index: int) -> None:
         self.index, self.device, self.gpu = index, torch.device("cuda", index), _gpu_of(index)
         self._modules: dict[Source, int] = {}
-        self.scratch = workspace.Workspace(index).scratch
+        self.scratch, self.empty = workspace.Workspace(index).scratch, cuda.empty
         self._launch_early = libcuda.function("cuLaunchKernelEx")
-        self._launch_early.argtypes = c_char_p, c_void_p, c_void_p, c_void_p
 
     def kernel(
         self, source: Source, entry: str, threads: int, shared_bytes: int = 0, early: bool = False
@@ -66,7 +71,7 @@ class CudaDriver:
         count, function = ctypes.c_int(), c_void_p(kernel.function)
         config = _CONFIG.pack(blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes, 0, 0, 0)
         runtime.setDevice(self.index)
-        libcuda.call("cuOccupancyMaxActiveClusters", ctypes.byref(count), function, config)
+        libcuda.call("cuOccupancyMaxActiveClusters", byref(count), function, config)
         return count.value
 
     def stream(self) -> int:
@@ -80,33 +85,21 @@ class CudaDriver:
             return _DEFAULT_STREAM
         return stream
 
-    def empty(self, form: Form) -> Tensor:
-        return cuda.empty(*form)
-
-    def launch(self, kernel: Kernel, grid: tuple[int, int], stream: int, arguments: int) -> None:
-        pointer = array("Q", (arguments,))
-        if status := self._try(kernel, grid, stream, pointer.buffer_info()[0]):
-            self.recover(status)
-            if status := self._try(kernel, grid, stream, pointer.buffer_info()[0]):
-                raise driver.CUDADriverError(status)
-
-    def launch_packed(self, kernel: Kernel, blocks: int, stream: int, arguments: bytes) -> None:
-        """For a kernel that is not a part of a program."""
-        words = array("Q", arguments)
-        self.launch(kernel, (blocks, 1), stream, words.buffer_info()[0])
-
-    def _try(self, kernel: Kernel, grid: tuple[int, int], stream: int, pointers: int) -> int:
+    def launch(
+        self, kernel: Kernel, grid: tuple[int, int], stream: int, fields: bytes, again: bool = True
+    ) -> None:
         (function, threads, shared, is_early), (columns, rows) = kernel, grid
+        pointer = c_char_p(fields)
         if is_early:  # CuPy has no call for this.
             config = _CONFIG.pack(columns, rows, 1, threads, 1, 1, shared, stream, _EARLY_AT, 1)
-            return self._launch_early(config, function, pointers, None)
-        try:
-            driver.launchKernel(
-                function, columns, rows, 1, threads, 1, 1, shared, stream, pointers, 0
-            )
-        except driver.CUDADriverError as error:
-            return error.status
-        return 0
+            status = self._launch_early(config, c_void_p(function), byref(pointer), None)
+        else:
+            status = _launch_plainly(kernel, grid, stream, ctypes.addressof(pointer))
+        if status:
+            if not again:
+                raise driver.CUDADriverError(status)
+            self.recover(status)
+            self.launch(kernel, grid, stream, fields, again=False)
 
     def recover(self, status: int) -> None:
         """A new thread, such as autograd's, has no context yet. Any other failure is raised."""
