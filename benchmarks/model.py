@@ -146,6 +146,8 @@ def main() -> None:
         steps = {name: stepper(model, x) for name, model in models.items()}
         report(f"{size}, eager, ms", harness.wall_times(steps, rounds=30))
         report(f"{size}, peak MB", {n: peak_memory(models[n], steps[n]) for n in variants}, 1)
+        if VARIANTS[-1] in models:
+            syncnorm.fuse_activations(models[VARIANTS[-1]], everywhere=True)
         report(f"{size}, graph, ms", {n: harness.gpu_time([steps[n]]) for n in variants})
     x, size = images(*batches[0]), "{} x {}²".format(*batches[0])
     if not options.no_compile:
