@@ -95,7 +95,7 @@ def _define_forward(name: str, mutated: tuple[str, ...]) -> Any:
     tensors = optional_tensors(Inputs._fields, mutated)
     rest = "Tensor? sums, str? group, Tensor? after, str options, bool for_backward"
     schema = f"({tensors}, {rest}) -> (Tensor, Tensor, Tensor)"
-    return define(name, schema, _run_forward, _fake_forward)
+    return define(name, schema, _run_forward, _fake_forward, mark=len(Inputs._fields) + 1)
 
 
 # There are two, as Inductor in torch 2.11 fails on an op whose mutable arguments are all None.
@@ -179,6 +179,7 @@ define(
     f"({_BACKWARD}, str needs, bool needs_input, str group, Tensor? after) -> Tensor[]",
     _run_backward,
     lambda *a: _fake_backward_stats(*a) + [_fake_backward_data(*a)] * a[_OWN + 1],
+    mark=_OWN + 2,
 )
 
 # The same gradient, made to depend on `sums`, so that their all-reduce is not dead code.

@@ -12,19 +12,41 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .private import Function, count_dispatch_modes, getter
+
 _Record = TypeVar("_Record")
 
 _library = torch.library.Library("syncnorm", "FRAGMENT")
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+_is_profiled = getter("_C._autograd._profiler_enabled", bool, lambda: True)
 
 
-def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """The op `syncnorm::name`."""
+def define(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], mark: int = 0
+) -> Any:
+    """The op `syncnorm::name`. `mark`, unless 0, is the place of an argument that is None in all
+    calls but those of Inductor's graphs."""
     _library.define(name + schema, tags=_TAGS)
+    op = getattr(torch.ops.syncnorm, name).default
+    if mark and hasattr(op, "_op"):
+        op._op = _past_the_dispatcher(op._op, run, mark)
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"syncnorm::{name}", fake, lib=_library)
-    return getattr(torch.ops.syncnorm, name).default
+    return op
+
+
+def _past_the_dispatcher(dispatch: Function, run: Function, mark: int) -> Function:
+    """Inductor's code has only plain tensors. So unless a mode or a profiler watches, the
+    dispatcher would do nothing but convert each argument twice, in a fifth of the op's time."""
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        is_compiled = not named and arguments[mark] is not None and type(arguments[0]) is Tensor
+        if is_compiled and not (count_dispatch_modes() or _is_profiled()):
+            return run(*arguments)
+        return dispatch(*arguments, **named)
+
+    return call
 
 
 def optional_tensors(names: Iterable[str], mutated: Sequence[str] = ()) -> str:

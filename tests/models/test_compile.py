@@ -154,6 +154,26 @@ def test_checkpointed_dropout_repeats_its_mask(device, eager_random_numbers):
     )
 
 
+def test_modes_and_profilers_see_the_ops_of_a_compiled_step(device, one_rank_group):
+    seen = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op.name())
+            return op(*args, **(kwargs or {}))
+
+    layer, x = make_layer(6, device, process_group=one_rank_group), random(9, 6, device=device)
+    compiled = torch.compile(layer, fullgraph=True)
+    for _ in range(3):
+        check(layer, [x], call=compiled)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss = compiled(x.requires_grad_()).sum()
+    with Record():
+        loss.backward()
+    assert "syncnorm::forward_updating" in [event.name for event in profile.events()]
+    assert "syncnorm::backward" in seen
+
+
 def test_opcheck(device, one_rank_group):
     calls = []
 

@@ -56,7 +56,7 @@ OWNERS = [
     (lambda: torch.ones(1, requires_grad=True).sin().grad_fn, "_sequence_nr _set_sequence_nr"),
     (lambda: type("Function", (torch.autograd.Function,), {}), "_backward_cls"),
     (lambda: torch.ones(1), "_base _version _backward_hooks _post_accumulate_grad_hooks"),
-    (lambda: torch.ops.aten.relu.default, "_schema"),
+    (lambda: torch.ops.aten.relu.default, "_schema _op"),
     (
         nn.Module,
         "_call_impl _compiled_call_impl _parameters _buffers _modules _non_persistent_buffers_set "
@@ -139,7 +139,7 @@ def test_private_names_pass_their_trials(monkeypatch):
             failed.append(path)
         return attrgetter(path)(torch)
 
-    for name in ("private", "autograd", "tensors", "tracing", "calls", "recording"):
+    for name in ("private", "autograd", "tensors", "tracing", "calls", "recording", "custom_ops"):
         names = dict(vars(importlib.import_module(f"syncnorm._torch.{name}")))
         names |= {"private": recording}
         monkeypatch.setattr(private, "private", recording)
