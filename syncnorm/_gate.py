@@ -87,6 +87,14 @@ class Gate:
                 return all(map(kinds.storage_address, present))
         return False
 
+    def learns(self, tensors: Sequence[Any]) -> bool:
+        """The test for a new size: whether the tensors are plain, and exactly in form. If so, the
+        gate knows their like from now on."""
+        present = [*compress(tensors, self._exists)]
+        if is_ready := all(map(self._is_ready, present, filter(None, self._forms))):
+            self._remember(present)
+        return is_ready
+
     def admit(self, tensors: Sequence[Any]) -> list[Any]:
         """The tensors, with a copy in the place of each that a kernel could not read as it is."""
         admitted: list[Any] = [
@@ -95,12 +103,15 @@ class Gate:
         ]
         pairs = [*compress(zip(admitted, tensors, strict=True), self._exists)]
         if all(new is old and type(new) in kinds.PLAIN_TYPES for new, old in pairs):
-            guard = tensor_guard(*(new for new, _ in pairs))
-            self._guards = [guard, *self._guards[: _MOST_GUARDS - 1]]
+            self._remember([new for new, _ in pairs])
         return admitted
 
+    def _remember(self, present: list[Tensor]) -> None:
+        self._guards = [tensor_guard(*present), *self._guards[: _MOST_GUARDS - 1]]
+
     def _is_ready(self, tensor: Tensor, form: Form) -> bool:
-        """The usual case, which is met at each new size."""
+        if type(tensor) not in kinds.PLAIN_TYPES:
+            return False
         try:
             if (tensor.shape, tensor.stride(), tensor.dtype) != form or not tensor.data_ptr():
                 return False
@@ -111,7 +122,7 @@ class Gate:
         return is_backed and tensor.device == self._device and not tensor.is_neg()
 
     def _mend(self, name: str, tensor: Tensor, form: Form) -> Tensor:
-        if type(tensor) in kinds.PLAIN_TYPES and self._is_ready(tensor, form):
+        if self._is_ready(tensor, form):
             return tensor
         if kinds.overriding([tensor]):  # Its class could change what any call below does.
             tensor = Tensor.as_subclass(tensor, Tensor)

@@ -56,9 +56,9 @@ def _backward(
             plan.spec.shape, dtype=plan.spec.types.input, device=plan.spec.device
         )
     needs, needs_formulas, gated = Needs(*flags), torch.is_grad_enabled(), (gradient, *saved)
-    is_eager = isinstance(plan, EagerPlan)
-    if not is_eager or may_have_tangents() or not plan.backward_gate.knows(gated):  # type: ignore[attr-defined]
-        if is_beyond_kernels(gated, is_eager):
+    gate = plan.backward_gate if isinstance(plan, EagerPlan) else None
+    if gate is None or may_have_tangents() or not (gate.knows(gated) or gate.learns(gated)):
+        if is_beyond_kernels(gated, is_eager=gate is not None):
             _check_alone(exchange)
             warn_of_formulas(gradient)
             needs_formulas = True

@@ -14,7 +14,15 @@ from .._exchange.groups import Asked
 from .._plan_cache import PlanCache, Shortcuts
 from .._torch.dynamo import is_our_capture
 from .._torch.tensors import call_through, overriding
-from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route, run_while_tracing
+from .._torch.tracing import (
+    Route,
+    is_plain_pass,
+    is_really_exporting,
+    is_transformed,
+    needs_torch_ops,
+    route,
+    run_while_tracing,
+)
 from . import formulas
 from .autograd import SyncBatchNormFunction, apply, native_function
 from .call import Inputs, Options, Spec
@@ -26,14 +34,20 @@ from .repeats import counted_once
 
 
 def _resized(plan: EagerPlan, inputs: tuple[Any, ...]) -> EagerPlan | None:
-    """Only the C++ interpreter's guards need no call that has passed the gate."""
     input, spec = inputs[0], plan.spec
-    if plan.function is None or input.layout is not torch.strided:
+    if input.layout is not torch.strided or not is_checked_for_good(input, spec.options):
         return None
-    if not is_checked_for_good(input, spec.options):
+    if plan.function is None and not _is_like_checked(inputs):  # C++ guards against those.
         return None
     resized = prepare(Spec(tuple(input.shape), dense_strides(input), *spec[2:]))
-    return resized if native_function(resized) else None
+    return resized if native_function(resized) or resized.gate.learns(inputs) else None
+
+
+def _is_like_checked(inputs: tuple[Any, ...]) -> bool:
+    """What the route and the checks look at besides forms and options."""
+    if needs_torch_ops(inputs[0]) or is_transformed():
+        return False
+    return not any(each is not None and each.requires_grad for each in inputs[4:])
 
 
 _plans = PlanCache(1, _resized)

@@ -24,7 +24,8 @@ def checked(request, monkeypatch):
     calls = []
     for module in (_batch_norm.functional, _layer_norm.functional):
         module.prepare.cache_clear()
-        monkeypatch.setattr(module, "_plans", PlanCache())
+        empty = PlanCache(module._plans._dimension, module._plans._resize)
+        monkeypatch.setattr(module, "_plans", empty)
         monkeypatch.setattr(module, "check_arguments", counting(module.check_arguments, calls))
     monkeypatch.setattr(_batch_norm.functional, "_shortcuts", Shortcuts())
     yield calls
@@ -42,6 +43,40 @@ def test_layers_of_one_shape_are_checked_once_frozen_and_once_trainable(device, 
         check(layer, [random(4, 6, 5, 5, device=device, seed=seed)])
     # The C++ interpreter's guards need no second look for that.
     assert len(checked) == (1 if device == "cuda" and loader.interpreter() else 2)
+
+
+def test_new_sizes_are_not_checked_again(device, checked):
+    for size in range(2, 8):
+        check(make_layer(6, device), [random(size, 6, 9 - size, device=device)])
+    assert len(checked) == 1
+
+
+def test_new_size_does_not_let_bad_input_through(device):
+    layer = make_layer(6, device)
+    layer(x := random(4, 6, device=device), residual=x)
+    with pytest.raises(ValueError, match="residual has shape"):
+        layer(random(5, 6, device=device), residual=x)
+    with pytest.raises(ValueError, match="more than 1 value"):
+        layer(x[:1], residual=x[:1])
+    for _ in range(2):  # The second time, a good call of that size has come between.
+        layer.running_mean.requires_grad_()
+        with pytest.raises(ValueError, match="must not require a gradient"):
+            layer(x[:3], residual=x[:3])
+        layer.running_mean.requires_grad_(False)
+        layer(x[:3], residual=x[:3])
+    assert layer.num_batches_tracked == 3
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_new_size_is_traced_and_transformed_like_any(device):
+    layer, x = make_layer(6, device).eval(), random(9, 6, device=device)
+    state = layer.running_mean, layer.running_var, layer.weight, layer.bias
+    exact = torch.nn.functional.batch_norm(x.double(), *(each.double() for each in state))
+    layer(x[:2])
+    if hasattr(torch.jit, "trace"):
+        assert_close(torch.jit.trace(layer, x[:3], check_trace=False)(x), exact)
+    part, ones = x[:4], torch.ones(6, device=device)
+    assert_close(torch.func.grad(lambda each: (each * layer(part)).sum())(ones), exact[:4].sum(0))
 
 
 def test_layer_norms_of_one_shape_are_checked_once_frozen_and_once_trainable(device, checked):
