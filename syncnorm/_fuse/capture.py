@@ -86,7 +86,7 @@ class Capture(calls.CallOverride):
         """On a GPU, it leaves the block alone for an input of fewer than `least` elements."""
         self._block = (lambda: None) if block is None else weakref.ref(block)
         self._fusion, self._captures, self._is_model = fusion, captures, is_model
-        self._least = least
+        self._least, self._is_left_alone = least, False
         self._obstacle: str | None = None  # The last that the block's norms have been told of.
         if block is not None:
             calls.override_call(block, self, fusion.lasts)
@@ -106,11 +106,11 @@ class Capture(calls.CallOverride):
         return self._block()
 
     def intercept(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._least and _is_small(args or kwargs.values(), self._least):
-            if self._obstacle is not _TOO_SMALL:
-                self._note(_TOO_SMALL, block)
-                self._fusion.has_left_small_blocks = True
-            return calls.call_with_hooks(block, None, args, kwargs)
+        if self._least:
+            if _is_small(args or kwargs.values(), self._least) is not self._is_left_alone:
+                self._leave_alone(block, not self._is_left_alone)
+            if self._is_left_alone:
+                return calls.call_with_hooks(block, None, args, kwargs)
         # Dynamo guards against none of these.
         if not is_unwatched() or has_global_hooks() or has_function_modes():
             self._note(_WATCHED, block)
@@ -132,6 +132,15 @@ class Capture(calls.CallOverride):
         if self._is_model:
             self._fusion.look_back(block)
         return result
+
+    def _leave_alone(self, block: nn.Module, is_left: bool) -> None:
+        """The blocks inside it too, as even a look at each would slow a step by some percent."""
+        self._is_left_alone = is_left
+        for inner in filter(None, map(calls.override_of, block.modules())):
+            inner.is_muted = is_left and inner is not self
+        if is_left:
+            self._note(_TOO_SMALL, block)
+            self._fusion.has_left_small_blocks = True
 
     @functools.cached_property
     def _forward(self) -> Callable[..., Any]:

@@ -23,6 +23,8 @@ _active_callback = private(
 
 
 class CallOverride:
+    is_muted = False  # The module is called as if it had none.
+
     def intercept(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
@@ -45,7 +47,7 @@ class _Entry:
         if is_dynamo_compiling() or module is None:
             return None
         override = module.__dict__.get(OVERRIDE) or (_passing.get(module) if _passing else None)
-        if override is None or override.module() is not module:
+        if override is None or override.is_muted or override.module() is not module:
             return None
         is_traced = _active_callback() is not None or nn.Module.__call__ is not _MODULE_CALL
         return None if is_traced else override
@@ -65,6 +67,10 @@ def override_call(block: nn.Module, override: CallOverride, lasts: bool) -> None
         with contextlib.suppress(AttributeError, TypeError):  # Else Dynamo compiles it, once.
             torch._dynamo.eval_frame.skip_code(_Entry.__get__.__code__)
         setattr(type(block), _COMPILED, _Entry())
+
+
+def override_of(block: nn.Module) -> CallOverride | None:
+    return vars(block).get(OVERRIDE) or _passing.get(block)
 
 
 def restore_call(block: nn.Module) -> None:

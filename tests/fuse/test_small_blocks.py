@@ -64,6 +64,22 @@ def test_large_input_is_fused_also_in_copies(x, monkeypatch):
     assert all("everywhere=True" in line for line in syncnorm.fusion_report(model).values())
 
 
+def test_blocks_inside_a_refused_one_follow_its_input(x, monkeypatch):
+    class Noisy(nn.Sequential):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    monkeypatch.setattr(scope, "_ELEMENTS_THAT_PAY", 2 * x.numel())
+    original = Hybrid(1, 1, 1, 1)
+    original.extra = Noisy(Unit(1))
+    model = fuse(original.to(x))
+    assert [open_places(model.extra, each) for each in (x, torch.cat([x, x]), x)] == [1, 0, 1]
+    assert model.extra.calls == 3
+
+
 def test_everywhere_and_the_users_own_compile_fuse_them_all(x):
     original = Hybrid(1, 1, 1, 1).to(x)
     assert open_places(fuse(original, everywhere=True), x) == 0
