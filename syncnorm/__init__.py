@@ -18,7 +18,7 @@ from ._models.local import local
 from ._models.masked import masked
 from ._models.patch import patch, unpatch
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "FusedDropoutResidualLayerNorm",
