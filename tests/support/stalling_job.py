@@ -41,6 +41,13 @@ def main(fault, mode):
     run()
     dist.barrier()
     torch.cuda.synchronize()
+    # A rank can leave the barrier while NCCL's thread still holds its last message. If it stalled
+    # now, the other would wait in the barrier, under the long timeout.
+    store, stalls = dist.distributed_c10d._get_default_store(), int(os.environ["STALLS"])
+    if dist.get_rank() == stalls:
+        store.wait(["has left the barrier"])
+    else:
+        store.set("has left the barrier", "")
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT))
     print("started", time.time(), flush=True)
 
@@ -54,7 +61,7 @@ def main(fault, mode):
     elif fault == "late":
         dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=30))
         time.sleep((TIMEOUT + 3) * dist.get_rank())
-    elif dist.get_rank() == int(os.environ["STALLS"]):
+    elif dist.get_rank() == stalls:
         if fault == "skip":  # It leaves out the second layer, and so its stream goes on.
             model.stem(x).sum().item()
             time.sleep(200)

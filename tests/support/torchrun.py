@@ -6,6 +6,7 @@ A case is a function `case_*(job)` in tests/distributed/cases or tests/stacks. E
 import ast
 import functools
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -35,9 +36,13 @@ def environment(device, **extra):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the system hands out, as NCCL's sockets of another test could take one
+    of those while the job starts."""
+    for port in random.SystemRandom().sample(range(20_000, 29_000), 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise OSError("no port is free")
 
 
 def worker_command(device, arguments, is_fresh=False):
