@@ -83,7 +83,7 @@ def image_sizes() -> Rows:
     yield "ResNet-50, 300 image sizes in turn", harness.wall_times(steps, 60)
 
 
-def under_ddp(rounds: int = 11) -> Rows:
+def under_ddp(rounds: int = 17) -> Rows:
     """The time that the host takes to issue a step. Ranks that share a GPU show no more."""
     models = {name: DistributedDataParallel(model) for name, model in resnets().items()}
     steps = {name: stepper(model, images(8, 224)) for name, model in models.items()}
