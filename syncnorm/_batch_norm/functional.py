@@ -14,15 +14,7 @@ from .._exchange.groups import Asked
 from .._plan_cache import PlanCache, Shortcuts
 from .._torch.dynamo import is_our_capture
 from .._torch.tensors import call_through, overriding
-from .._torch.tracing import (
-    Route,
-    is_plain_pass,
-    is_really_exporting,
-    is_transformed,
-    needs_torch_ops,
-    route,
-    run_while_tracing,
-)
+from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route, run_while_tracing
 from . import formulas
 from .autograd import SyncBatchNormFunction, apply, native_function
 from .call import Inputs, Options, Spec
@@ -45,7 +37,7 @@ def _resized(plan: EagerPlan, inputs: tuple[Any, ...]) -> EagerPlan | None:
 
 def _is_like_checked(inputs: tuple[Any, ...]) -> bool:
     """What the route and the checks look at besides forms and options."""
-    if needs_torch_ops(inputs[0]) or is_transformed():
+    if route(inputs) is not Route.EAGER:
         return False
     return not any(each is not None and each.requires_grad for each in inputs[4:])
 

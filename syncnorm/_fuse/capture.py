@@ -107,9 +107,10 @@ class Capture(calls.CallOverride):
 
     def intercept(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._least:
-            if _is_small(args or kwargs.values(), self._least) is not self._is_left_alone:
-                self._leave_alone(block, not self._is_left_alone)
-            if self._is_left_alone:
+            is_small = _is_small(args or kwargs.values(), self._least)
+            if is_small != self._is_left_alone:
+                self._leave_alone(block, is_small)
+            if is_small:
                 return calls.call_with_hooks(block, None, args, kwargs)
         # Dynamo guards against none of these.
         if not is_unwatched() or has_global_hooks() or has_function_modes():

@@ -44,6 +44,16 @@ class Hybrid(nn.Module):
         return x
 
 
+class Noisy(nn.Sequential):
+    """It changes itself, and so is refused."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
 @pytest.mark.parametrize(
     ("norms", "left"), [((1, 2, 3, 4), 6), ((1, 1, 1), 0), ((1, 3, 4, 4), 0)], ids=str
 )
@@ -65,13 +75,6 @@ def test_large_input_is_fused_also_in_copies(x, monkeypatch):
 
 
 def test_blocks_inside_a_refused_one_follow_its_input(x, monkeypatch):
-    class Noisy(nn.Sequential):
-        calls = 0
-
-        def forward(self, x):
-            self.calls += 1
-            return super().forward(x)
-
     monkeypatch.setattr(scope, "_ELEMENTS_THAT_PAY", 2 * x.numel())
     original = Hybrid(1, 1, 1, 1)
     original.extra = Noisy(Unit(1))
@@ -87,13 +90,7 @@ def test_everywhere_and_the_users_own_compile_fuse_them_all(x):
 
 
 def test_block_that_is_refused_falls_into_small_ones(x):
-    class Noisy(nn.Sequential):
-        def forward(self, x):
-            self.calls += 1
-            return super().forward(x)
-
     original = Noisy(*map(Unit, [1] * 4)).to(x)
-    original.calls = 0
     assert open_places(fuse(nn.Sequential(*original)), x) == 0
     with pytest.warns(UserWarning, match="Noisy cannot be captured"):
         assert open_places(fuse(original), x) == 4
