@@ -52,7 +52,7 @@ def test_stall_ends_the_job_with_the_layer_named(fault, mode, exchange):
 def test_stall_in_ddps_broadcast_names_the_first_layer():
     with ExitStack() as stack:
         waiting, _ = start_ranks(stack, "nccl", "freeze", "ddp", stalls="0")[::-1]
-        assert waiting.wait(200) == -signal.SIGABRT
+        assert waiting.wait(200) == -signal.SIGABRT, waiting.output
         assert "layer 'stem', in DDP's broadcast" in waiting.output and "joinable" in waiting.output
 
 
