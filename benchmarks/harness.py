@@ -28,6 +28,8 @@ Call = Callable[[], Any]
 
 # The largest relative error, in norm, that a result may have before it is timed.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
+_WARM_UP = 3  # Rounds.
+_FRAMES_IN_A_CHUNK = 120  # Of `host_seconds`, in CPython's 16 KiB.
 
 
 class Stock(nn.SyncBatchNorm):
@@ -178,19 +180,36 @@ def gpu_time(calls: Sequence[Call], replays: int = 9) -> float:
     return 1000 * statistics.median(times) / len(calls)
 
 
-def wall_times(calls: Mapping[str, Call], rounds: int = 40) -> dict[str, float]:
-    """Median microseconds per call. The calls are interleaved, since host timings drift, and
-    shuffled, since each is slowed by what the one before left in the caches."""
+def host_seconds(call: Call, depth: int) -> float:
+    """The time until `call` returns, when it is made `depth` frames further down the stack."""
+    if depth:
+        return host_seconds(call, depth - 1)
+    begin = time.perf_counter()
+    call()
+    return time.perf_counter() - begin
+
+
+def interleaved(
+    calls: Mapping[str, Call], rounds: int, before: Call, after: Call
+) -> dict[str, float]:
+    """Median microseconds for each call and `after`. The calls are interleaved, since host timings
+    drift, and shuffled, since each is slowed by what the one before left in the caches.
+
+    Each round has a depth of its own. Where a loop's calls cross the end of a chunk of its frame
+    stack, CPython maps and unmaps memory for each, and which code that hits depends on the depth.
+    """
     times: dict[str, list[float]] = {name: [] for name in calls}
     generator = random.Random(0)  # Every rank must take the same order.
-    for _ in range(3 + rounds):
+    for depth in [0] * _WARM_UP + generator.choices(range(_FRAMES_IN_A_CHUNK), k=rounds):
         for name, call in generator.sample(list(calls.items()), len(calls)):
-            torch.cuda.synchronize()
-            begin = time.perf_counter()
-            call()
-            torch.cuda.synchronize()
-            times[name].append(time.perf_counter() - begin)
-    return {name: 1e6 * statistics.median(values[3:]) for name, values in times.items()}
+            before()
+            times[name].append(host_seconds(call, depth) + host_seconds(after, 0))
+    return {name: 1e6 * statistics.median(values[_WARM_UP:]) for name, values in times.items()}
+
+
+def wall_times(calls: Mapping[str, Call], rounds: int = 40) -> dict[str, float]:
+    """Median microseconds until the GPU has finished each call."""
+    return interleaved(calls, rounds, torch.cuda.synchronize, torch.cuda.synchronize)
 
 
 def bandwidth() -> float:

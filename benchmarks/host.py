@@ -7,8 +7,6 @@ import copy
 import itertools
 import os
 import random
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -87,14 +85,12 @@ def under_ddp(rounds: int = 17) -> Rows:
     """The time that the host takes to issue a step. Ranks that share a GPU show no more."""
     models = {name: DistributedDataParallel(model) for name, model in resnets().items()}
     steps = {name: stepper(model, images(8, 224)) for name, model in models.items()}
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _, (name, step) in itertools.product(range(3 + rounds), steps.items()):
+
+    def line_up() -> None:
         dist.barrier()
         torch.cuda.synchronize()
-        begin = time.perf_counter()
-        step()
-        times[name].append(1e6 * (time.perf_counter() - begin))
-    medians = {name: statistics.median(each[3:]) for name, each in times.items()}
+
+    medians = harness.interleaved(steps, rounds, before=line_up, after=lambda: None)
     yield "ResNet-50, batch 8, DDP, the host", medians
 
 
