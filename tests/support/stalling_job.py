@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import syncnorm
+from syncnorm._torch.distributed import store_of
 
 TIMEOUT = 6
 
@@ -43,7 +44,7 @@ def main(fault, mode):
     torch.cuda.synchronize()
     # A rank can leave the barrier while NCCL's thread still holds its last message. If it stalled
     # now, the other would wait in the barrier, under the long timeout.
-    store, stalls = dist.distributed_c10d._get_default_store(), int(os.environ["STALLS"])
+    store, stalls = store_of(dist.group.WORLD), int(os.environ["STALLS"])
     if dist.get_rank() == stalls:
         store.wait(["has left the barrier"])
     else:
