@@ -24,7 +24,7 @@ from model import VARIANTS, build, check, images
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from syncnorm._exchange.nccl import NcclExchange
+from syncnorm._distributed.nccl import NcclExchange
 
 _WAIT = r"""
 extern "C" __global__ void wait(const long long* nanoseconds) {

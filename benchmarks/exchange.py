@@ -15,8 +15,8 @@ import harness
 import torch
 import torch.distributed as dist
 
-from syncnorm._exchange.choice import EXCHANGES, set_up
-from syncnorm._exchange.exchange import FORWARD
+from syncnorm._distributed.exchange import FORWARD
+from syncnorm._distributed.job import EXCHANGES, job_of
 
 CALLS = 1000
 
@@ -56,7 +56,7 @@ def host_times() -> dict[str, float]:
     assert group is not None
     calls: dict[str, harness.Call] = {}
     for name in EXCHANGES:
-        exchange = set_up(group, sums.get_device(), name)
+        exchange = job_of(group).set_up(group, sums.get_device(), name)
         if exchange.name == name:
             calls[name] = functools.partial(exchange.all_reduce, sums, FORWARD, 0)
     mine = sums.float()

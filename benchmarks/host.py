@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
+from syncnorm._distributed.binding import binding_of
 
 VARIANTS = "local", "syncnorm", "syncnorm fused"
 Rows = Iterator[tuple[str, dict[str, float]]]
@@ -110,7 +111,7 @@ def tags() -> Rows:
     """What the check for mispaired layers costs: a layer without a name has no tag."""
     nets = resnets(VARIANTS[:2]) | {"unnamed": build("resnet50", "syncnorm")}
     for layer in nets["unnamed"].modules():
-        vars(layer)["_name"] = None
+        binding_of(layer).name = None
     steps = {name: stepper(net, images(8, 224)) for name, net in nets.items()}
     yield "batch 8: with tags; without", harness.wall_times(steps, 80)
     yield "the same, GPU time", {name: harness.gpu_time([step], 49) for name, step in steps.items()}

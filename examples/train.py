@@ -67,7 +67,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     step = GraphedStep(eager_step) if options.cuda_graph else eager_step
     steps = options.steps * (ranks - rank) // ranks if options.uneven else options.steps
     bar = tqdm(range(done, steps), initial=done, total=steps, disable=rank != 0)
-    with syncnorm.joinable(model).join() if options.uneven else nullcontext():
+    with model.join() if options.uneven else nullcontext():
         for index in bar:
             loss = step(*data.batch(options.seed, index, options.batch_size, rank, ranks))
             if index % 20 == 0:

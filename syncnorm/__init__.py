@@ -6,24 +6,22 @@ The public interface is what this module and `syncnorm.functional` export, and t
 
 from . import functional
 from ._batch_norm.module import SyncBatchNorm
-from ._exchange.mismatch import RankMismatchWarning
-from ._exchange.stalls import RankMismatchError
+from ._distributed.errors import RankMismatchError
 from ._fuse import fuse_activations, fusion_report
 from ._layer_norm.module import FusedDropoutResidualLayerNorm
 from ._models.convert import convert_sync_batchnorm, revert_sync_batchnorm
 from ._models.debug import debug
-from ._models.join import joinable
+from ._models.joinable import joinable
 from ._models.layer_norms import convert_layer_norm, revert_layer_norm
 from ._models.local import local
 from ._models.masked import masked
 from ._models.patch import patch, unpatch
 
-__version__ = "0.4.0"
+__version__ = "0.5.0.dev0"
 
 __all__ = [
     "FusedDropoutResidualLayerNorm",
     "RankMismatchError",
-    "RankMismatchWarning",
     "SyncBatchNorm",
     "convert_layer_norm",
     "convert_sync_batchnorm",

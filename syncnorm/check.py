@@ -20,8 +20,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import FusedDropoutResidualLayerNorm, SyncBatchNorm, __version__
-from ._exchange import choice, groups, members, trial
-from ._exchange.ballot import UnavailableError
+from ._distributed import groups, routing, trial
+from ._distributed.errors import UnavailableError
+from ._distributed.job import EXCHANGES, job_of
 from ._native import loader
 from ._settings import cache_folder
 
@@ -168,7 +169,8 @@ class _Check:
             return "none, as there is one rank"
         layer = SyncBatchNorm(1, momentum=1.0, device=self.device)
         layer(torch.full((2, 1), self.rank + 1.0, device=self.device))
-        ranks, obstacle = members.default()
+        job = job_of(groups.parent(groups.DEFAULT))
+        ranks, obstacle = job.ranks(is_default=True), job.obstacle
         mean = (torch.tensor(ranks, device=self.device) + 1.0).mean()
         self._compare(torch.float32, {"the mean": (layer.running_mean, mean)})
         carrier = f"the default group ({obstacle})" if obstacle else "a communicator of their own"
@@ -179,14 +181,14 @@ class _Check:
         assert group is not None
         lines, times = ["in use is 'torch', as on every CPU"], {}
         if self.device.type == "cuda":
-            used = choice.exchange_of(groups.resolve(None) or group, self.device.index)
+            used = routing.exchange_of(groups.resolve(None) or group, self.device.index)
             asked = (
                 "as SYNCNORM_EXCHANGE asks"
                 if os.environ.get("SYNCNORM_EXCHANGE")
                 else "the default"
             )
             lines = [f"in use is {used.name!r}: {used.obstacle or asked}"]
-        for name in choice.EXCHANGES if self.device.type == "cuda" else ["torch"]:
+        for name in EXCHANGES if self.device.type == "cuda" else ["torch"]:
             try:
                 times[name], count = trial.run(group, self.device, name)
             except UnavailableError as obstacle:

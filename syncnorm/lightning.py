@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ._batch_norm.module import SyncBatchNorm
-from ._exchange import groups
+from ._distributed import groups
 from ._fuse import fuse_activations, unfuse
 from ._models.convert import OUR_ATTRIBUTES, convert_sync_batchnorm
 from ._models.replace import DROPPED, Change, change_in_place

@@ -19,9 +19,10 @@ struct Arguments {
   unsigned char* open_bits;  // Where the activation was open, if backward cannot recompute that.
   RunningMean* running_mean;
   RunningVar* running_var;
-  const int64* num_batches_tracked;  // Given for a cumulative average, in place of the momentum.
-  int* lost_channel;                 // In host memory: 1 + a channel whose weight is lost in rounding.
-  double momentum;
+  int64* num_batches_tracked;  // local_stats has counted this batch.
+  int* lost_channel;           // In host memory: 1 + a channel whose weight is lost in rounding.
+  Alarm alarm;
+  double momentum;  // Negative for a cumulative average.
   int64 skip_nonfinite;
 };
 
@@ -32,7 +33,7 @@ struct Running {
 };
 
 DEVICE void update_running_stats(const Arguments& a, int c, const Running& old, const Channel& batch) {
-  const double share = a.num_batches_tracked ? 1.0 / old.batches : a.momentum;
+  const double share = a.momentum < 0 ? 1.0 / old.batches : a.momentum;
   const double unbiased = batch.variance * batch.count / fmax(batch.count - 1, 1.0);
   const RunningMean mean = RunningMean(Acc((1 - share) * Acc(old.mean) + share * batch.mean));
   const RunningVar var = RunningVar(Acc((1 - share) * Acc(old.variance) + share * unbiased));
@@ -41,15 +42,28 @@ DEVICE void update_running_stats(const Arguments& a, int c, const Running& old, 
   if (batch.count > 1) a.running_var[c] = var;
 }
 
+// Whether the ranks were at one layer, now and before. If not, the batch does not count.
+DEVICE bool is_in_step(const Arguments& a, int c, double last_total, bool is_halted) {
+  const bool agrees = a.ticket.agrees_in_forward(last_total);
+  if (agrees && !is_halted) return true;
+  if (c == 0 && !agrees) a.alarm.raise(a.ticket.identity);
+  if (c == 0 && a.num_batches_tracked) --*a.num_batches_tracked;
+  return false;
+}
+
 DEVICE Affine prepare_channel(const Arguments& a, int c, bool is_owner) {
   const int channels = a.geometry.channels;
   Running running = {};
   if (is_owner || !kTraining)
     running = {read_now(a.running_mean, c), read_now(a.running_var, c), read_now(a.num_batches_tracked, 0)};
+  const bool is_checked = kTraining && is_owner && a.ticket.modulus();
+  const double last_total = is_checked ? read_now(a.norm.statistics, 2 * int64(channels)) : 0;
+  const bool is_halted = is_checked && read_now(a.alarm.halted, 0);
   const Channel channel = kTraining ? Channel(a.norm, channels, c)
                                     : Channel(a.norm, channels, c, Acc(running.mean), Acc(running.variance));
   if (is_owner) {
-    if (kTraining && a.running_mean) update_running_stats(a, c, running, channel);
+    if (kTraining && is_in_step(a, c, last_total, is_halted) && a.running_mean)
+      update_running_stats(a, c, running, channel);
     if (!kTraining && a.norm.statistics) {
       a.norm.statistics[c] = channel.mean;
       a.norm.statistics[channels + c] = channel.variance;

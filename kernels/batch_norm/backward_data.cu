@@ -14,7 +14,7 @@ struct Arguments {
   const Byte* mask;
   const double* sums;
   T* grad_input;
-  uint64* mismatch;
+  Alarm alarm;
 };
 
 struct Coefficients {
@@ -28,7 +28,7 @@ DEVICE Coefficients prepare_channel(const Arguments& a, int c, bool is_owner) {
   const double marks = kTraining ? read_now(a.sums, 2 * int64(channels)) : 0;
   const Channel channel(a.norm, channels, c);
   if (!kTraining) return {channel.backward_affine(), 0, 0};
-  if (is_owner && c == 0) a.ticket.compare_marks(marks, a.mismatch);
+  if (is_owner && c == 0 && !a.ticket.agrees_in_backward(marks)) a.alarm.raise(a.ticket.identity);
   const Normaliser n = channel.normaliser();
   const double share = 1 / channel.count;
   const double per_deviation = product_sum * share * n.unit;

@@ -20,6 +20,7 @@ struct Arguments {
   Weight* grad_weight;
   Bias* grad_bias;
   T* grad_residual;  // g itself, which backward_data then reads.
+  int64 is_followed;
 };
 
 constexpr bool kReadsResidual = kResidual && kHasActivation && !kPiecewise;
@@ -41,7 +42,7 @@ DEVICE void backward_stats(const Arguments& a) {
   Pair<Acc> sums[Walk::kSlots] = {};
   prefetch_start(walk, a.saved);
   prefetch_start(walk, a.grad_output);
-  follow_previous_kernel();
+  follow_previous_kernel(a.is_followed);
   a.ticket.write(kBackward, a.geometry.channels);
 
   traverse<kReadsResidual ? 3 : 2, Order::kForwards>(
@@ -91,7 +92,7 @@ DEVICE void backward_stats(const Arguments& a) {
         return Sums{block.first, (block.second - n.remainder * block.first) * n.unit};
       },
       [&](int c, const Sums& total) {
-        if (c == 0) a.sums[2 * int64(a.geometry.channels)] = a.ticket.mark();
+        if (c == 0) a.sums[2 * int64(a.geometry.channels)] = a.ticket.backward_mark();
         if (a.grad_bias) a.grad_bias[c] = Bias(Acc(total.first));
         if (a.grad_weight) a.grad_weight[c] = Weight(Acc(total.second));
       });

@@ -45,7 +45,7 @@ struct Channel {
   DEVICE Channel(const Norm& norm, int channels, int c, double first, double second)
       : weight(Acc(read_now(norm.weight, c, 1))),
         bias(Acc(read_now(norm.bias, c))),
-        count(kTraining ? __ldcg(norm.statistics + 2 * int64(channels)) : 1),
+        count(kTraining ? floor(__ldcg(norm.statistics + 2 * int64(channels))) : 1),  // Less the marks.
         mean(kTraining ? first / fmax(count, 1.0) : first),
         variance(kTraining ? second / fmax(count, 1.0) : second) {
     if (kTraining && !kCentred) variance = fma(-mean, mean, variance);

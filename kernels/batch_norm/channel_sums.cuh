@@ -70,11 +70,6 @@ struct Tile {
   }
 };
 
-// The buffer's last entry, without a mask.
-DEVICE void write_count(const Geometry& g, double* buffer) {
-  buffer[2 * int64(g.channels)] = double(g.total) / g.channels;
-}
-
 // Memory through which the blocks that share a channel combine their sums.
 struct Scratch {
   unsigned* counters;  // One per span of channels: zero before and after a launch.

@@ -15,6 +15,7 @@ struct Arguments {
   double* sums;
   int64* num_batches_tracked;
   uint64* tally;  // For count_valid.
+  int64 is_followed;
 };
 
 // The sums of the tile's channel, around the mean of its threads' shifts.
@@ -55,8 +56,9 @@ DEVICE void local_stats(const Arguments& a) {
   const Walk walk(g);
   const Mask mask{walk, a.mask};
   ShiftedSums<Acc> shifted[Walk::kSlots];
+  const auto write_count = [&](double count) { a.sums[2 * int64(g.channels)] = count + a.ticket.forward_mark(); };
   prefetch_start(walk, a.input);
-  follow_previous_kernel();
+  follow_previous_kernel(a.is_followed);
   a.ticket.write(kForward, a.geometry.channels);
 
   traverse<1, Order::kForwards>(
@@ -65,7 +67,7 @@ DEVICE void local_stats(const Arguments& a) {
       [&] {
         if (a.num_batches_tracked && (blockIdx.x | blockIdx.y | threadIdx.x) == 0)
           atomicAdd(reinterpret_cast<uint64*>(a.num_batches_tracked), 1ull);
-        if (kMasked) count_valid(a.mask, g.total / g.channels, a.tally, a.sums + 2 * int64(g.channels));
+        if (kMasked) count_valid(a.mask, g.total / g.channels, a.tally, write_count);
       },
       [&](const Position& at, const Loaded<Mask>& loaded) {
         const Elements& x = loaded.input;
@@ -91,11 +93,11 @@ DEVICE void local_stats(const Arguments& a) {
       [&](int c) {
         Sums sums = block.around(0.0);
         if (kCentred && a.rough)
-          sums.second = block.around(a.rough[c] / fmax(a.rough[2 * int64(g.channels)], 1.0)).second;
+          sums.second = block.around(a.rough[c] / fmax(floor(a.rough[2 * int64(g.channels)]), 1.0)).second;
         return sums;
       },
       [&](int c, const Sums&) {
-        if (!kMasked && c == 0) write_count(g, a.sums);
+        if (!kMasked && c == 0) write_count(double(g.total) / g.channels);
       });
 }
 

@@ -102,9 +102,10 @@ DEVICE void keep_valid(unsigned valid, Acc (&values)[kLanes]) {
   for (int j = 0; j < kLanes; ++j) values[j] = valid >> j & 1 ? values[j] : 0;
 }
 
-// Writes how many of the flags are set. The grid's first warps share the work, and meet in
-// `tally`, which is zero before and after: arrivals above bit 48, and the count below.
-DEVICE void count_valid(const Byte* flags, int64 size, uint64* tally, double* count) {
+// Gives `write` the number of flags that are set. The grid's first warps share the work, and meet
+// in `tally`, which is zero before and after: arrivals above bit 48, and the count below.
+template <class Write>
+DEVICE void count_valid(const Byte* flags, int64 size, uint64* tally, Write write) {
   constexpr int kMostWarps = 1024;
   constexpr uint64 kArrival = 1ull << 48;
   const int64 thread = (int64(blockIdx.y) * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
@@ -123,5 +124,5 @@ DEVICE void count_valid(const Byte* flags, int64 size, uint64* tally, double* co
   mine = lane_sum(mine, kWarp);
   if (threadIdx.x % kWarp) return;
   const uint64 so_far = atomicAdd(tally, kArrival + mine) + kArrival + mine;
-  if (so_far / kArrival == warps) *count = double(so_far % kArrival), *tally = 0;
+  if (so_far / kArrival == warps) write(double(so_far % kArrival)), *tally = 0;
 }

@@ -4,12 +4,12 @@
 struct Arguments {
   Ticket ticket;
   const double* sums;  // Backward's totals, if their marks are to be compared.
-  uint64* mismatch;
+  Alarm alarm;
   unsigned direction;
   unsigned channels;
 };
 
 extern "C" __global__ void syncnorm_ticket(const Arguments a) {
   a.ticket.write(a.direction, a.channels);
-  if (a.sums) a.ticket.compare_marks(a.sums[2 * int64(a.channels)], a.mismatch);
+  if (a.sums && !a.ticket.agrees_in_backward(a.sums[2 * int64(a.channels)])) a.alarm.raise(a.ticket.identity);
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._exchange.exchange import BACKWARD, FORWARD
+from .._distributed.exchange import BACKWARD, FORWARD
 from .call import Inputs, Needs, Saved, Spec, Steps
 
 Gradients = tuple[Tensor | None, ...]  # In the order of `Needs`.
@@ -19,10 +19,10 @@ def forward(
     """Returns the output, the values of `Saved`, and the statistics."""
     sums = None
     for _ in range(1 + spec.is_centred if spec.options.training else 0):
-        sums = steps.local_stats(inputs, sums)
+        sums = steps.local_stats(inputs, sums, identity)
         if exchange is not None:
             sums = exchange.all_reduce(sums, FORWARD, identity)
-    output, statistics, open_bits = steps.affine(inputs, sums)
+    output, statistics, open_bits = steps.affine(inputs, sums, identity)
     values = (None, output) if spec.options.inplace else (inputs.input, None)
     residual = inputs.residual if spec.saves_residual else None
     return output, *values, inputs.weight, inputs.bias, residual, open_bits, inputs.mask, statistics
@@ -44,7 +44,7 @@ def backward(
         local = steps.backward_stats(gradient, saved, statistics, needs, identity)
         sums, grad_weight, grad_bias, g = local
         gradient = gradient if g is None else g
-        if exchange is not None:  # Even if this rank needs no input gradient: another may.
+        if exchange is not None:  # It is given if any rank needs an input gradient.
             sums = exchange.all_reduce(sums, BACKWARD, identity)
     if needs.input:
         totals = sums if training else None

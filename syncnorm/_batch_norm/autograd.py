@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from .._backend import warn_of_formulas
-from .._exchange.exchange import Exchange
+from .._distributed.exchange import Exchange
+from .._distributed.mismatch import is_backward_needed
 from .._gate import is_beyond_kernels
 from .._native import loader
 from .._program.ops import Guards
 from .._program.runner import Node
 from .._torch.autograd import direct_apply
-from .._torch.tensors import may_have_tangents
+from .._torch.tensors import is_traced, may_have_tangents
 from . import formulas, programs
 from .algorithm import Gradients
 from .call import Inputs, Needs, Saved
@@ -56,6 +57,9 @@ def _backward(
             plan.spec.shape, dtype=plan.spec.types.input, device=plan.spec.device
         )
     needs, needs_formulas, gated = Needs(*flags), torch.is_grad_enabled(), (gradient, *saved)
+    is_constant = not (exchange is None or needs.input or is_traced(statistics))
+    if is_constant := is_constant and not is_backward_needed(statistics, identity):
+        exchange = None
     gate = plan.backward_gate if isinstance(plan, EagerPlan) else None
     if gate is None or may_have_tangents() or not (gate.knows(gated) or gate.learns(gated)):
         if is_beyond_kernels(gated, is_eager=gate is not None):
@@ -65,7 +69,8 @@ def _backward(
         elif not needs_formulas:
             gradient, saved = plan.admit_backward(gradient, saved)
     if needs_formulas:
-        return formulas.backward(plan, gradient, saved, statistics, needs, exchange, identity)
+        call = gradient, saved, statistics, needs, exchange, identity
+        return formulas.backward(plan, *call, is_constant)
     return plan.backward(gradient, saved, statistics, needs, exchange, identity)
 
 
@@ -79,6 +84,8 @@ def _check_alone(exchange: Exchange | None) -> None:
 
 
 def _backward_program(plan: EagerPlan, needs: Sequence[bool], _: object) -> Any:
+    if plan.spec.options.training and not needs[0]:  # Python asks whether another rank needs one.
+        return None
     return programs.backward, (Needs(*needs),), Guards(plan.backward_forms())
 
 

@@ -144,18 +144,20 @@ class Steps(Protocol):
 
     `statistics` are what forward normalised with, in float64: the 2C+1 totals, or in eval a copy
     of the running mean and variance. On a GPU, the first step of a direction opens the
-    watchdog's ticket, and the second closes it. `_exchange/mismatch.py` explains the marks.
+    watchdog's ticket, and the second closes it. `_distributed/mismatch.py` explains the marks.
     """
 
-    def local_stats(self, inputs: Inputs, rough: Tensor | None, /) -> Tensor:
-        """Counts the batch, and returns 2C+1 float64: the sums of x and x², and the count. Given
-        the totals of that as `rough`, it counts no batch, and squares x less their mean."""
+    def local_stats(self, inputs: Inputs, rough: Tensor | None, identity: int, /) -> Tensor:
+        """Counts the batch, and returns 2C+1 float64: the sums of x and x², and the count with
+        the mark. Given the totals of that as `rough`, it counts no batch, and squares x less their
+        mean."""
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None, /
+        self, inputs: Inputs, sums: Tensor | None, identity: int, /
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Updates the running statistics. Returns the output, and for backward the statistics and
-        the open bits. Without `sums` it normalises with the running statistics."""
+        """Compares the marks, and if they agree updates the running statistics. Returns the output,
+        and for backward the statistics and the open bits. Without `sums` it normalises with the
+        running statistics."""
 
     def backward_stats(
         self,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._exchange.exchange import DOUBLE_BACKWARD, Exchange
+from .._distributed.exchange import DOUBLE_BACKWARD, Exchange
 from .._gate import strided
 from .activations import ACTIVATIONS, activate
 from .algorithm import Gradients
@@ -66,8 +66,9 @@ def backward(
     needs: Needs,
     exchange: Exchange | None,
     identity: int,
+    is_constant: bool,
 ) -> Gradients:
-    """In float64."""
+    """In float64. The statistics are constant if no rank's input needs a gradient."""
     options, input, weight, bias = plan.spec.options, saved.input, saved.weight, saved.bias
     if input is None:
         raise RuntimeError(
@@ -90,10 +91,12 @@ def backward(
 
     x, g = (keep_valid(valid, each).double() for each in (input, strided(grad_output)))
     if options.training:
-        rough_mean = statistics[:channels] / statistics[-1].clamp(min=1)
-        x = keep_valid(valid, x - rough_mean.view(shape))  # Keeps the digits.
-        mean, mean_square = means(x.sum(dims), x.square().sum(dims))
-        variance = (mean_square - mean.square()).clamp(min=0)
+        mean, mean_square = (statistics[:-1] / statistics[-1].floor().clamp(min=1)).view(2, *shape)
+        if not is_constant:
+            x = keep_valid(valid, x - mean)  # Keeps the digits.
+            mean, mean_square = means(x.sum(dims), x.square().sum(dims))
+        is_centred = is_constant and plan.spec.is_centred
+        variance = mean_square if is_centred else (mean_square - mean.square()).clamp(min=0)
     else:
         mean, variance = statistics.view(2, *shape)
     inv_std = (variance + options.eps).rsqrt()
@@ -111,7 +114,7 @@ def backward(
 
     grad_bias, grad_weight = g.sum(dims), (g * normalised).sum(dims)
     centred = g
-    if options.training:
+    if options.training and not is_constant:
         mean_g, mean_product = means(grad_bias, grad_weight)
         centred = g - mean_g - normalised * mean_product
     # Autograd casts each gradient to the type of its tensor.

@@ -8,19 +8,19 @@ from torch.compiler import allow_in_graph, is_dynamo_compiling
 
 from .._backend import on_device_of, warn_of_formulas
 from .._checks import check_distribution
-from .._exchange import debug, groups, names
-from .._exchange.choice import TracedExchange, exchange_of, known_exchange
-from .._exchange.groups import Asked
+from .._distributed import binding, debug, groups
+from .._distributed.groups import Asked
+from .._distributed.routing import begin, known_exchange, link
 from .._plan_cache import PlanCache, Shortcuts
 from .._torch.dynamo import is_our_capture
-from .._torch.tensors import call_through, overriding
+from .._torch.tensors import call_through, is_traced, overriding
 from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route, run_while_tracing
 from . import formulas
 from .autograd import SyncBatchNormFunction, apply, native_function
 from .call import Inputs, Options, Spec
 from .checks import as_number, check_activation, check_arguments, check_mask, is_checked_for_good
 from .layout import dense_strides
-from .ops import TracedPlan
+from .ops import traced_call
 from .plan import EagerPlan, prepare, write_back
 from .repeats import counted_once
 
@@ -99,9 +99,9 @@ def _try_plan(plan: EagerPlan, inputs: Any, group: "Asked | None", name: str | N
     exchange, identity = None, 0
     if group is not None:
         # To set one up may take all ranks, so that waits for the checks.
-        if (exchange := known_exchange(group, plan.device, name)) is None:
+        if (exchange := known_exchange(group, plan.device)) is None:
             return None
-        identity = names.tag(name) or names.identify(None, Inputs(*inputs).own)
+        exchange, identity = link(exchange, name, inputs)
     if plan.function is not None:
         outputs = plan.function(plan, inputs, exchange, identity)
         return outputs and outputs[0]
@@ -127,10 +127,7 @@ def _new_call(inputs: Inputs, options: Options, group: "Asked | None", name: str
         counted = counted._replace(num_batches_tracked=batches.view(()))
     spec = Spec.of(counted, options, torch.is_grad_enabled(), in_op=way is Route.CUSTOM_OPS)
     if spec.in_op:
-        device = input.device.index if input.is_cuda else groups.CPU
-        exchange = None if group is None or input.is_meta else TracedExchange(group, device, name)
-        traced = TracedPlan(spec, None if exchange is None else exchange.alias, name)
-        output = SyncBatchNormFunction.apply(*counted[:4], (traced, counted, exchange, 0))
+        output = SyncBatchNormFunction.apply(*counted[:4], traced_call(spec, counted, group, name))
     else:
         with on_device_of(input):
             output = _plan_and_run(spec, counted, group, name)
@@ -144,10 +141,7 @@ def _plan_and_run(spec: Spec, inputs: Inputs, group: "Asked | None", name: str |
         _plans.add(admitted, spec.options, plan)
     exchange, identity = None, 0
     if group is not None:
-        exchange, identity = (
-            exchange_of(group, plan.device, name),
-            names.identify(name, admitted.own),
-        )
+        exchange, identity = link(begin(group, plan.device, name, spec.shape[1]), name, inputs)
     output = apply(plan, admitted, exchange, identity)
     if spec.options.training:
         write_back(inputs, admitted)
@@ -188,7 +182,7 @@ def _enter_graph(inputs: Any, options: Any, group: "Asked | None", name: str | N
     if is_really_exporting():
         return _with_torch_ops(Inputs(*inputs), Options(*options), group, Route.TORCH_OPS)
     if group is not None and debug.watcher is not None and not is_our_capture():
-        eagerly = torch.compiler.disable(batch_norm, reason="syncnorm's debug mode runs eagerly")
+        eagerly = torch.compiler.disable(batch_norm, reason=debug.RUNS_EAGERLY)
         return eagerly(inputs, options, group, name)
     _record_as_one_node()
     return batch_norm_node(
@@ -200,11 +194,14 @@ def _enter_graph(inputs: Any, options: Any, group: "Asked | None", name: str | N
 def _record_as_one_node() -> None:
     allow_in_graph(batch_norm_node)
     if not is_our_capture():
-        names.expect_graph()
+        binding.forget_tensors()
 
 
 def batch_norm_node(
     inputs: tuple[Any, ...], options: tuple[Any, ...], group: str | None, name: str | None
 ) -> Tensor:
-    resolved = None if group is None else groups.named(group)
-    return batch_norm(inputs, options, resolved, name)
+    if group is None:
+        return batch_norm(inputs, options, None, None)
+    if name is None and not is_traced(inputs[0]):  # The graph runs as Dynamo has recorded it.
+        name = binding.name_by_tensor(Inputs(*inputs).own)
+    return batch_norm(inputs, options, groups.named(group), name)

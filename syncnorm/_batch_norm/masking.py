@@ -1,8 +1,9 @@
 """The masks of `syncnorm.masked`. They belong to a thread, and a checkpoint's second pass gets
 those of its first."""
 
-import functools
+import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._exchange.names import called
+from .._distributed.binding import called
 from .._torch import autograd, tensors
 
 ATTRIBUTE = "_masks"
@@ -29,17 +30,37 @@ class _Holder:
         return set, ()
 
 
+class _Wrapping:
+    """torch's checkpoints pass on the masks for as long as this object lives."""
+
+    current: Callable[[], "_Wrapping | None"] = lambda: None
+
+    def __init__(self) -> None:
+        weakref.finalize(self, autograd.wrap_second_passes(_SecondPass)).atexit = False
+        _Wrapping.current = weakref.ref(self)
+
+
+class _Span:
+    """The numbers of the autograd nodes that a thread has made during one `with`. By them, the
+    second pass of another library's checkpoint finds its block. It outlives that."""
+
+    def __init__(self, block: "_Block") -> None:
+        self.block, self.thread = weakref.ref(block), threading.get_ident()
+        self.start, self.end = autograd.next_node_number(), math.inf
+        # The calls of layers that such checkpoints have yet to repeat, and meanwhile the block.
+        self.awaited, self.held = 0, list[_Block]()
+        self.is_torchs = False  # Its checkpoints are torch's own, which hold the block themselves.
+
+
 class _Block:
-    """One `with`. It is also known by the numbers of the autograd nodes made meanwhile."""
+    """One `with`. It lives until that ends, and while a checkpoint may repeat a pass of it."""
 
     def __init__(self, layers: Mapping[str, nn.Module], masks: _Masks) -> None:
         self.holders = [_holder_of(layer, name) for name, layer in layers.items()]
         self.masks, self._versions = masks, [tensors.version(mask) for mask, _ in masks]
-        self.thread, self.start = threading.get_ident(), autograd.next_node_number()
-        self.end: int | None = None
-
-    def holds(self, node: int) -> bool:
-        return self.start <= node and (self.end is None or node < self.end)
+        self.span = _Span(self)
+        with _lock:
+            self._wrapping = _Wrapping.current() or _Wrapping()
 
     def check_unchanged(self) -> None:
         if [tensors.version(mask) for mask, _ in self.masks] != self._versions:
@@ -63,7 +84,7 @@ class _Thread(threading.local):
 
 
 _lock, _thread = threading.Lock(), _Thread()
-recent: deque[_Block] = deque(maxlen=64)  # For the checkpoints of other libraries.
+recent: deque[_Span] = deque(maxlen=64)
 
 
 def _switch(blocks: Sequence[_Block], task: int) -> None:
@@ -85,37 +106,49 @@ def _only(blocks: Sequence[_Block]) -> Iterator[None]:
 
 @contextmanager
 def with_masks(layers: Mapping[str, nn.Module], masks: _Masks) -> Iterator[None]:
-    _watch_checkpoints()
     outer, block = _blocks_in_force(), _Block(layers, masks)
     if not autograd.in_backward():
-        recent.append(block)
+        recent.append(block.span)
     try:
         with _only([*outer, block]):
             yield
     finally:
-        block.end = autograd.next_node_number()
+        block.span.end = autograd.next_node_number()
 
 
-@functools.cache
-def _watch_checkpoints() -> None:
-    autograd.wrap_second_passes(_with_present_masks)
+class _SecondPass:
+    """The function of one of torch's checkpoints, with the blocks of its first pass."""
 
+    def __init__(
+        self, function: Callable[..., Any], blocks: Sequence[_Block] | None = None
+    ) -> None:
+        self._function, self._blocks = function, _blocks_in_force() if blocks is None else blocks
+        for block in self._blocks:
+            block.span.is_torchs, block.span.held = True, []
 
-def _with_present_masks(function: Callable[..., Any]) -> Callable[..., Any]:
-    blocks = _blocks_in_force()
-
-    def second_pass(*args: Any, **kwargs: Any) -> Any:
-        for block in blocks:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for block in self._blocks:
             block.check_unchanged()
-        with _only(blocks):
-            return function(*args, **kwargs)
+        with _only(self._blocks):
+            return self._function(*args, **kwargs)
 
-    return second_pass
+
+def note_call() -> None:
+    """Any `autograd.Function` may be another library's checkpoint. From its second pass on, its
+    node holds the block."""
+    for block in _thread.blocks:
+        span = block.span
+        if autograd.in_backward():
+            span.awaited -= autograd.keep_with_running_node(block)
+        else:
+            span.awaited += autograd.in_custom_forward()
+        span.held = [block] * (span.awaited > 0 and not span.is_torchs)
 
 
 def is_other_second_pass() -> bool:
     """Whether a checkpoint other than torch's may be repeating a pass that had masks."""
-    return bool(recent) and autograd.graph_task() not in (-1, _thread.task)
+    is_new_task = bool(recent) and autograd.graph_task() not in (-1, _thread.task)
+    return is_new_task and not autograd.in_torchs_second_pass()
 
 
 def _blocks_in_force() -> Sequence[_Block]:
@@ -123,11 +156,14 @@ def _blocks_in_force() -> Sequence[_Block]:
     if not is_other_second_pass():
         return _thread.blocks
     node, known = autograd.running_node_number() or 0, tuple(recent)
-    blocks = [block for block in known if block.holds(node)]
+    spans = [span for span in known if span.start <= node < span.end]
     is_too_old = len(known) == recent.maxlen and node < known[0].start
     is_too_old &= known[0].thread == known[-1].thread
-    if is_too_old or len({block.thread for block in blocks}) > 1:
+    if is_too_old or len({span.thread for span in spans}) > 1:
         raise _unknown_masks("with several threads or so many batches in flight")
+    blocks = [block for span in spans if (block := span.block()) is not None]
+    if len(blocks) < len(spans):  # No layer has been seen in the first pass.
+        raise _unknown_masks("under torch.compile")
     for block in blocks:
         block.check_unchanged()
     return blocks
@@ -156,9 +192,11 @@ def first_passes_masks() -> Any:
 
 
 def mask_for(holder: Any, input: Any) -> Tensor | None:
-    if not is_dynamo_compiling() and is_other_second_pass():
-        with first_passes_masks():
-            return mask_for(holder, input)
+    if not is_dynamo_compiling():
+        if is_other_second_pass():
+            with first_passes_masks():
+                return mask_for(holder, input)
+        note_call()
     masks = getattr(holder.thread, "masks", None) if isinstance(holder, _Holder) else None
     if masks is None or not isinstance(input, Tensor) or input.dim() < 2:
         return None

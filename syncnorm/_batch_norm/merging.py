@@ -38,7 +38,7 @@ def merge(graph: fx.Graph) -> None:
     after = None
     for chain in [chain for chain in chains if not _is_first_of_two(chain)]:
         merge_one = _merge_forward if _is_forward(chain) else _merge_backward
-        after = merge_one(graph, chain, chain.all_reduce.args[2], after)
+        after = merge_one(graph, chain, after)
     for chain in filter(_is_first_of_two, chains):  # The merged op takes both rounds.
         _erase(graph, chain)
 
@@ -95,20 +95,20 @@ def _result(graph: fx.Graph, op: fx.Node, index: int) -> fx.Node:
     return item
 
 
-def _merge_forward(graph: fx.Graph, chain: _Chain, group: Any, after: fx.Node | None) -> fx.Node:
+def _merge_forward(graph: fx.Graph, chain: _Chain, after: fx.Node | None) -> fx.Node:
     assert chain.finish is not None
-    inductor.set_arguments(chain.finish, sums=None, group=group, after=after)
+    inductor.set_arguments(chain.finish, sums=None, after=after)
     total = _result(graph, chain.finish, 1)
     chain.wait.replace_all_uses_with(total)
     _erase(graph, chain)
     return total
 
 
-def _merge_backward(graph: fx.Graph, chain: _Chain, group: Any, after: fx.Node | None) -> fx.Node:
+def _merge_backward(graph: fx.Graph, chain: _Chain, after: fx.Node | None) -> fx.Node:
     op, total = chain.local, chain.all_reduce.args[0]
     assert isinstance(total, fx.Node)
     op.target = torch.ops.syncnorm.backward.default
-    inductor.set_arguments(op, needs_input=chain.finish is not None, group=group, after=after)
+    inductor.set_arguments(op, needs_input=chain.finish is not None, after=after)
     if chain.finish is not None:
         op.meta["val"] = [*op.meta["val"], chain.finish.meta["val"]]
         chain.finish.replace_all_uses_with(_result(graph, op, len(op.meta["val"]) - 1))

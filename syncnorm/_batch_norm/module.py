@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from .._exchange import debug, groups, names
-from .._torch.dynamo import announce_call
+from .._distributed import binding, debug, groups
+from .._torch.dynamo import announce_call, is_our_capture
 from .._torch.leaves import is_traced_inside_a_model, record_call
 from .._torch.modules import own_attribute, tables
 from .._torch.tracing import needs_torch_ops
@@ -39,7 +39,6 @@ class SyncBatchNorm(nn.BatchNorm2d):
     process_group: Any = None
     inplace = False
     skip_nonfinite = False
-    _name: str | None = None  # Its name in the model.
     _origin: type[nn.Module] | None = None  # What it was before conversion.
     _last_dims: int | None = None
     _stay: Any = None  # Set inside `syncnorm.local`.
@@ -134,6 +133,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         state = stays.without_flag(nn.Module.__getstate__(self))
         state.pop("_last_run", None)
         state.pop(masking.ATTRIBUTE, None)
+        state["_name"] = binding.known_name(self)
         if self._fusion is not None and not self._fusion.lasts:
             del state["_fusion"]
         return state
@@ -149,6 +149,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        binding.bind({vars(self).pop("_name", None) or "": self})
         if type(self).__module__.startswith("syncnorm"):
             self.__class__ = class_for(_ours(type(self)), self._origin)
 
@@ -164,7 +165,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         return twin
 
 
-names.classes.add(SyncBatchNorm)
+binding.classes.add(SyncBatchNorm)
 
 
 def _ours(cls: Any) -> Any:
@@ -231,9 +232,9 @@ def run_layer(
     if training and not ((is_traced or stays.ATTRIBUTE in state) and stays.is_local(layer)):
         group = groups.resolve(layer.process_group)
     if group is not None and not is_traced:
-        name = state.get("_name") or names.name_of(layer)
-    elif group is not None and debug.watcher is not None:  # Or each name would get its own graph.
-        name = getattr(layer, "_name", None)
+        name = binding.name_of(layer) if debug.watcher is None else debug.name_of(layer)
+    elif group is not None and debug.watcher is not None and not is_our_capture():
+        name = torch.compiler.disable(debug.name_of, reason=debug.RUNS_EAGERLY)(layer)
     return batch_norm(inputs, options, group, name)
 
 

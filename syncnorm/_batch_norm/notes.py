@@ -1,20 +1,20 @@
 """What fusion keeps for each layer: its `_fusion`, and its `_last_run`.
 
-Our layers hold these themselves. torch's must be copied and pickled as ever, so theirs are kept
-here.
+Our layers hold these themselves. torch's must be copied and pickled as ever, so theirs are in
+their bindings.
 """
 
-import weakref
 from typing import Any
 
 from torch import nn
 
+from .._distributed.binding import binding_of
+
 is_used = False  # Whether any of torch's layers has been fused.
-_of_torchs: "weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
 def of(layer: nn.Module) -> dict[str, Any]:
-    return vars(layer) if hasattr(type(layer), "_fusion") else _of_torchs.setdefault(layer, {})
+    return vars(layer) if hasattr(type(layer), "_fusion") else binding_of(layer).notes
 
 
 def tell_fusion(layer: nn.Module, *call: Any) -> None:

@@ -9,9 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from .._backend import on_device_of
-from .._exchange import groups
-from .._exchange.choice import exchange_of, known_exchange
-from .._exchange.names import identify, name_by_weight
+from .._distributed import groups
+from .._distributed.binding import identify, name_by_tensor
+from .._distributed.exchange import Exchange
+from .._distributed.mismatch import is_backward_needed
+from .._distributed.routing import begin, exchange_of, known_exchange
 from .._native import loader
 from .._plan_cache import PlanCache, Shortcuts
 from .._program.ops import Guards
@@ -19,9 +21,13 @@ from . import programs
 from .call import Inputs, Needs, Options, Saved, Spec
 from .plan import EagerPlan, ProgramPlan, prepare, write_back
 
+# A graph's forward has these `flags` in the place of an identity: 0 without a backward, `NEEDS` if
+# its input needs a gradient, and else this.
+MAY_SKIP = 1
+
 _plans: PlanCache[EagerPlan] = PlanCache()
 _backward_plans: PlanCache[EagerPlan] = PlanCache()
-_shortcuts: Shortcuts[tuple[Any, int]] = Shortcuts()  # A guarded program, and its device.
+_shortcuts: Shortcuts[Any] = Shortcuts()  # Guarded programs.
 
 
 def admit(inputs: Inputs, options: Options, for_backward: bool) -> tuple[EagerPlan, Inputs]:
@@ -50,14 +56,26 @@ def admit_backward(
     return plan, gradient, saved, tensors[-1]
 
 
-def _run_known(
-    tensors: tuple[Any, ...], key: Hashable, group: str | None, name: str | None, identity: int
-) -> Sequence[Any] | None:
-    if (known := _shortcuts.get(tensors, key)) is None:
-        return None
-    run, device = known
-    exchange = None if group is None else known_exchange(groups.named(group), device, name)
-    return run(tensors, exchange, identity) if exchange or group is None else None
+def name_in_graph(weight: Tensor | None, mean: Tensor | None, flags: int) -> str | None:
+    """Backward has only the weight, so a call that must then read its own mark goes by that."""
+    return name_by_tensor(weight) or (name_by_tensor(mean) if flags != MAY_SKIP else None)
+
+
+def link(exchange: Exchange, inputs: Inputs, name: str | None, flags: int) -> tuple[Exchange, int]:
+    identity = exchange.bits | identify(name, inputs.own)
+    if flags == MAY_SKIP:
+        return exchange.without_input_gradient(identity)
+    return exchange, identity | flags
+
+
+def backward_link(
+    alias: str, weight: Tensor | None, statistics: Tensor, needs_input: bool
+) -> tuple[Exchange | None, int]:
+    """The exchange is None if no rank needs an input gradient."""
+    asked, device = groups.named(alias), statistics.get_device()
+    exchange = known_exchange(asked, device) or exchange_of(asked, device)
+    identity = exchange.bits | identify(name_by_tensor(weight), weight)
+    return exchange if needs_input or is_backward_needed(statistics, identity) else None, identity
 
 
 def _lacks_shortcut(plan: EagerPlan, tensors: tuple[Any, ...], key: Hashable) -> bool:
@@ -66,20 +84,22 @@ def _lacks_shortcut(plan: EagerPlan, tensors: tuple[Any, ...], key: Hashable) ->
 
 
 def forward(
-    given: Inputs, options: Options, for_backward: bool, group: str | None
+    given: Inputs, options: Options, for_backward: bool, alias: str | None, flags: int
 ) -> Sequence[Any]:
-    name = None if group is None else name_by_weight(given.weight)
-    key, identity = (options, for_backward), 0 if group is None else identify(name, given.own)
-    if results := _run_known(given, key, group, name, identity):
+    key, exchange, identity, input = (options, for_backward), None, 0, given.input
+    if alias is not None:
+        name = name_in_graph(given.weight, given.running_mean, flags)
+        exchange = begin(groups.named(alias), input.get_device(), name, input.shape[1])
+        exchange, identity = link(exchange, given, name, flags)
+    if (run := _shortcuts.get(given, key)) and (results := run(given, exchange, identity)):
         return results
-    with on_device_of(given.input):
+    with on_device_of(input):
         plan: Any
         plan, inputs = admit(given, options, for_backward)
-        exchange = None if group is None else exchange_of(groups.named(group), plan.device, name)
         results = plan.forward(inputs, exchange, identity)
         if _lacks_shortcut(plan, inputs, key):
             run = plan.runner.guarded(programs.forward, (), Guards(plan.forms()))
-            _shortcuts.add(inputs, key, (run, plan.device))
+            _shortcuts.add(inputs, key, run)
     if options.training and inputs is not given:
         write_back(given, inputs)
     return results
@@ -90,19 +110,18 @@ def backward(
     options: Options,
     gives_g: bool,
     needs: Needs,
-    group: str,
+    exchange: Exchange | None,
     identity: int,
 ) -> tuple[Tensor, Sequence[Any]]:
     """Returns the gradient that was read, and the results."""
     key = options, gives_g, needs
-    if results := _run_known(tensors, key, group, None, identity):
+    if (run := _shortcuts.get(tensors, key)) and (results := run(tensors, exchange, identity)):
         return tensors[0], results
     with on_device_of(tensors[0]):
         plan: Any
         plan, gradient, saved, statistics = admit_backward(tensors, options, gives_g)
-        exchange = exchange_of(groups.named(group), plan.device)
         results = plan.backward(gradient, saved, statistics, needs, exchange, identity)
         if _lacks_shortcut(plan, admitted := (gradient, *saved, statistics), key):
             run = plan.runner.guarded(programs.backward, (needs,), Guards(plan.backward_forms()))
-            _shortcuts.add(admitted, key, (run, plan.device))
+            _shortcuts.add(admitted, key, run)
     return gradient, results

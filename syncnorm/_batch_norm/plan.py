@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._backend import runs_programs
-from .._exchange.exchange import Exchange
+from .._distributed.exchange import Exchange
 from .._gate import Form, Gate, vector
 from .._plan_cache import SHARED_PLANS
 from . import algorithm, layout, programs

@@ -18,8 +18,8 @@ def runner_for(spec: Spec) -> Runner:
     return Runner(driver, kind, backend.Sizes(spec, driver))
 
 
-def _steps(builder: Builder, driver: Any, kind: Spec) -> Any:
-    return cuda_backend("batch_norm.steps").CudaSteps(builder, driver, kind)
+def _steps(builder: Builder, driver: Any, kind: Spec, is_whole: bool = False) -> Any:
+    return cuda_backend("batch_norm.steps").CudaSteps(builder, driver, kind, is_whole)
 
 
 class _EmittedExchange:
@@ -43,12 +43,12 @@ def _backward_arguments(builder: Builder) -> tuple[Any, Saved, Any]:
 
 
 def forward(builder: Builder, driver: Any, kind: Spec) -> Sequence[Any]:
-    steps, inputs = _steps(builder, driver, kind), _inputs(builder)
+    steps, inputs = _steps(builder, driver, kind, True), _inputs(builder)
     return algorithm.forward(kind, steps, inputs, _EmittedExchange(builder), 0)
 
 
 def backward(builder: Builder, driver: Any, kind: Spec, needs: Needs) -> Sequence[Any]:
-    steps, arguments = _steps(builder, driver, kind), _backward_arguments(builder)
+    steps, arguments = _steps(builder, driver, kind, True), _backward_arguments(builder)
     return algorithm.backward(kind, steps, *arguments, needs, _EmittedExchange(builder), 0)
 
 
@@ -58,7 +58,7 @@ def _forward_step(
     steps, inputs = _steps(builder, driver, kind), _inputs(builder)
     (slot,) = builder.slots(1)
     sums = slot if has_sums else None
-    return [steps.local_stats(inputs, sums)] if is_first else steps.affine(inputs, sums)
+    return [steps.local_stats(inputs, sums, 0)] if is_first else steps.affine(inputs, sums, 0)
 
 
 def _backward_stats(builder: Builder, driver: Any, kind: Spec, needs: Needs) -> Sequence[Any]:
@@ -76,11 +76,13 @@ class SingleSteps:
     def __init__(self, runner: Runner) -> None:
         self._run = runner.run
 
-    def local_stats(self, inputs: Inputs, rough: Tensor | None) -> Tensor:
-        return self._run(_forward_step, (True, rough is not None), (*inputs, rough))[0]
+    def local_stats(self, inputs: Inputs, rough: Tensor | None, identity: int) -> Tensor:
+        return self._run(
+            _forward_step, (True, rough is not None), (*inputs, rough), None, identity
+        )[0]
 
-    def affine(self, inputs: Inputs, sums: Tensor | None) -> Any:
-        return self._run(_forward_step, (False, sums is not None), (*inputs, sums))
+    def affine(self, inputs: Inputs, sums: Tensor | None, identity: int) -> Any:
+        return self._run(_forward_step, (False, sums is not None), (*inputs, sums), None, identity)
 
     def backward_stats(
         self, gradient: Tensor, saved: Saved, statistics: Tensor, needs: Needs, identity: int

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, float64
 
 from .._checks import accumulator
-from .._exchange import mismatch
+from .._distributed import mismatch
 from . import layout
 from .activations import ACTIVATIONS, activate
 from .call import (
@@ -60,7 +60,7 @@ class _Channels:
         weight, bias = tensors.weight, tensors.bias
         self.mean, self.variance = statistics[: 2 * x.shape[1]].view(2, -1)
         if options.training:
-            count = statistics[-1].clamp(min=1)
+            count = statistics[-1].floor().clamp(min=1)
             self.mean = self.mean / count
             self.variance = self.variance / count
             if not spec.is_centred:
@@ -143,9 +143,9 @@ class ReferenceSteps:
         for start in range(0, outer, step):
             yield tuple(v if v is None else v[start : start + step] for v in (valid, *views))
 
-    def local_stats(self, inputs: Inputs, rough: Tensor | None) -> Tensor:
+    def local_stats(self, inputs: Inputs, rough: Tensor | None, identity: int) -> Tensor:
         sums, total, squares = _new_sums(inputs.input, inputs.mask)
-        centre = 0.0 if rough is None else rough[: len(total)] / rough[-1].clamp(min=1)
+        centre = 0.0 if rough is None else rough[: len(total)] / rough[-1].floor().clamp(min=1)
         for valid, x in self._pieces(inputs.mask, inputs.input):
             count = _count(x, valid)
             shift = keep_valid(valid, x).sum(_OTHER_DIMS, dtype=accumulator(x.dtype)) / max(
@@ -155,15 +155,20 @@ class ReferenceSteps:
             around, offset = deviation.sum(_OTHER_DIMS).double(), shift.double() - centre
             total += around + count * shift.double()
             squares += deviation.square_().sum(_OTHER_DIMS) + offset * (2 * around + count * offset)
+        sums[-1] += mismatch.forward_mark(identity)
         if rough is None and inputs.num_batches_tracked is not None:
             inputs.num_batches_tracked.add_(1)
         return sums
 
     def affine(
-        self, inputs: Inputs, sums: Tensor | None
+        self, inputs: Inputs, sums: Tensor | None, identity: int
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         spec, options = self.spec, self.options
         input, _, _, residual, mask, mean, var, batches = inputs
+        if sums is not None and not mismatch.agrees_in_forward(float(sums[-1]), identity):
+            if batches is not None:
+                batches.sub_(1)
+            raise mismatch.error(identity)
         statistics = sums
         if statistics is None:
             assert mean is not None and var is not None
@@ -174,7 +179,7 @@ class ReferenceSteps:
             if share is None:
                 assert batches is not None
                 share = 1 / int(batches)
-            _update_running(mean, var, share, channels, float(sums[-1]))
+            _update_running(mean, var, share, channels, float(sums[-1].floor()))
         if options.inplace and spec.for_backward and channels.lost.any():
             warn_of_lost_channel(int(channels.lost.nonzero()[0]))
 
@@ -203,7 +208,7 @@ class ReferenceSteps:
         values, weight, bias = saved.values, saved.weight, saved.bias
         channels = _Channels(values, statistics, saved, self.spec)
         sums, total, products = _new_sums(values, None)
-        sums[-1] = mismatch.mark(identity)
+        sums[-1] = mismatch.backward_mark(identity)
         whole_g, of_sum = self._empty() if self.spec.gives_g else None, []
         if whole_g is not None:
             extra = (
@@ -237,7 +242,7 @@ class ReferenceSteps:
         channels = _Channels(values, statistics, saved, self.spec)
         if sums is not None:
             self.finish(sums, identity)
-            mean_g, mean_product = (sums[:-1] / statistics[-1]).view(2, -1)
+            mean_g, mean_product = (sums[:-1] / statistics[-1].floor()).view(2, -1)
             slope = mean_product * channels.unit
             constant = _column(mean_g - channels.remainder * slope, values)
             per_deviation = _column(slope, values)
@@ -253,4 +258,5 @@ class ReferenceSteps:
         return grad_input
 
     def finish(self, sums: Tensor, identity: int) -> None:
-        mismatch.check(float(sums[-1]), identity)
+        if not mismatch.agrees_in_backward(float(sums[-1]), identity):
+            raise mismatch.error(identity)

@@ -11,7 +11,7 @@ from torch import nn
 
 from .._batch_norm import notes
 from .._batch_norm.module import SyncBatchNorm
-from .._exchange.names import layers_of
+from .._distributed.binding import layers_of
 from .._torch.calls import restore_call
 from .._torch.modules import BatchNormBase
 from . import capture, scope

@@ -119,6 +119,7 @@ class Capture(calls.CallOverride):
         if masking.is_other_second_pass():  # A graph reads the masks that are in force.
             with masking.first_passes_masks():
                 return self.intercept(block, args, kwargs)
+        masking.note_call()
         if not self._captures or "forward" in vars(block):
             result = calls.call_with_hooks(block, None, args, kwargs)
         elif has_saved_tensor_hooks():

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from .._batch_norm.call import Options
 from .._batch_norm.functional import batch_norm, batch_norm_node
-from .._exchange import groups, names
+from .._distributed import debug, groups
 from . import nodes, patterns, report
 
 
@@ -32,19 +32,20 @@ def _bind_options(graph: fx.Graph, layers: dict[fx.Node, Any]) -> None:
     """Makes each norm's options once, and finds each group once a run, not once a layer."""
     found: dict[str | None, fx.Node | None] = {None: None}
     for node in graph.find_nodes(op="call_function", target=batch_norm_node):
-        inputs, options, group, name = node.args
-        if group is not None and (layer := layers[node] and layers[node]()) is not None:
-            node.update_arg(3, name := names.name_of(layer))
+        inputs, options, group, _ = node.args
         if any(isinstance(value, fx.Node) for value in options):
             continue
         if group not in found:
             with graph.inserting_before(node):
                 found[group] = graph.call_function(groups.named, (group,))
-        node.target, node.args = _bound(Options(*options), name), (found[group], *inputs)
+        node.target, node.args = _bound(Options(*options), layers[node]), (found[group], *inputs)
 
 
-def _bound(options: Options, name: str | None) -> Callable[..., Tensor]:
+def _bound(options: Options, layer: Any) -> Callable[..., Tensor]:
+    """`layer` is a weak reference, if the call is a layer's. A later wrap may rename that."""
+
     def norm(group: Any, *tensors: Any) -> Tensor:
+        name = None if group is None or layer is None else debug.name_of(layer())
         return batch_norm(tensors, options, group, name)
 
     return norm

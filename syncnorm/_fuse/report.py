@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._batch_norm import notes
-from .._exchange.names import layers_of
+from .._distributed.binding import known_name, layers_of
 
 _log = logging.getLogger("syncnorm")
 
@@ -65,4 +65,4 @@ def log(outcomes: list[Outcome]) -> None:
     for outcome in outcomes:
         record([outcome])
         if (layer := outcome.layer()) is not None:
-            _log.info("%s: %s", vars(layer).get("_name") or "a layer", _describe(layer))
+            _log.info("%s: %s", known_name(layer) or "a layer", _describe(layer))

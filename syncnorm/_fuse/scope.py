@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .._exchange import names
+from .._distributed import binding
 
 # A norm's add and activation are in the forward that calls it, or in that one's caller.
 _REACH = 2
@@ -35,7 +35,7 @@ def blocks_to_capture(model: nn.Module) -> set[nn.Module]:
     summaries: dict[nn.Module, _Summary] = {}
 
     def summarise(module: nn.Module) -> _Summary:
-        if isinstance(module, tuple(names.classes)):
+        if isinstance(module, tuple(binding.classes)):
             return _Summary(0, 0, False, False)
         if module in summaries:
             return summaries[module]
@@ -68,7 +68,7 @@ def least_inputs(model: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, in
     A block falls into its parts if it cannot be captured. So does a `Sequential` of blocks that
     its owner loops over, and never calls.
     """
-    norms = {block: len(names.layers_of(block)) for block in blocks}
+    norms = {block: len(binding.layers_of(block)) for block in blocks}
     lists = {b for b in blocks if isinstance(b, nn.Sequential) and blocks.issuperset(b.children())}
     small: set[nn.Module] = set()
     for whole, called in product({model, *blocks}, (blocks, blocks - lists)):

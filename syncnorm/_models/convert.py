@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._batch_norm.module import SyncBatchNorm, class_for
 from .._batch_norm.with_activation import SyncBatchNormAct
-from .._exchange import groups
+from .._distributed import binding, ddp, groups
 from .._fuse import unfuse
 from .._torch.distributed import is_sharded
 from .._torch.modules import BatchNormBase
@@ -19,7 +19,7 @@ from .replace import DROPPED, Change, describe, replace_layers
 
 _PLAIN_BY_DIMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 OUR_ATTRIBUTES = (
-    "process_group", "inplace", "skip_nonfinite", "_name", "_origin", "_last_dims", "_stay",
+    "process_group", "inplace", "skip_nonfinite", "_origin", "_last_dims", "_stay",
     "_fusion", "_last_run", "_masks",
 )  # fmt: skip
 _TIMM_FORWARDS = ("BatchNormAct2d.forward", "SyncBatchNormAct.forward")
@@ -57,13 +57,13 @@ def convert_sync_batchnorm(
             "was not converted and syncnorm will not synchronise it",
             stacklevel=2,
         )
-    for name, layer in module.named_modules():
-        if isinstance(layer, SyncBatchNorm):
-            if name:
-                layer._name = name
-            layer.skip_nonfinite |= bool(skip_nonfinite)
-            if process_group is not None:
-                layer.process_group = process_group
+    layers = {name: m for name, m in module.named_modules() if isinstance(m, SyncBatchNorm)}
+    for layer in layers.values():
+        layer.skip_nonfinite |= bool(skip_nonfinite)
+        if process_group is not None:
+            layer.process_group = process_group
+    binding.bind(layers)
+    ddp.review_all()
     return module
 
 
@@ -116,6 +116,7 @@ def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
 
     module = replace_layers(module, decide)
     unfuse(module)
+    ddp.review_all()
     return module
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._exchange import debug as meetings
-from .._exchange.names import layers_of
-from .._torch.ddp import is_joining
+from .._distributed import debug as meetings
+from .._distributed.binding import layers_of
+from .._torch.ddp import join_settings
 
 
 @contextmanager
@@ -24,20 +24,16 @@ def debug(model: nn.Module, timeout: float = meetings.DEFAULT_TIMEOUT) -> Iterat
     watcher = meetings.Watcher(timeout)
     named = model.module if isinstance(model, DistributedDataParallel) else model
     layers = layers_of(named)
+    watcher.names.update({layer: name for name, layer in layers.items() if name})
 
     # DDP's own broadcast comes first in a forward pass, and on gloo would hang unexplained.
     @torch.compiler.disable
     def before_broadcast(ddp: Any, _: Any) -> None:
-        if ddp.will_sync_module_buffers() and not is_joining(ddp):
+        if ddp.will_sync_module_buffers() and not join_settings(ddp)[0]:
             place = f"DDP's buffer broadcast, ahead of layer {next(iter(layers))!r}, forward"
             watcher.meet(ddp.process_group, place)
 
     with ExitStack() as undo:
-        for name, layer in layers.items():
-            if "_name" in vars(layer):
-                undo.callback(vars(layer).update, _name=vars(layer)["_name"])
-            if name:
-                vars(layer)["_name"] = name
         if named is not model and layers:
             undo.enter_context(model.register_forward_pre_hook(before_broadcast))
         undo.callback(setattr, meetings, "watcher", meetings.watcher)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._batch_norm.masking import with_masks
-from .._exchange.names import layers_of
+from .._distributed.binding import layers_of
 from .._torch.modules import BatchNormBase
 
 

@@ -15,14 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._batch_norm import notes
 from .._batch_norm.module import run_layer
-from .._exchange import names
+from .._distributed import binding
+from .._distributed.ddp import review, review_all
 from .._fuse import fuse_for_now, fusion_report, unfuse
 from .._torch import ddp as private
 from .._torch.calls import uncompiled
 from .._torch.dynamo import announce_call
 from .._torch.modules import BatchNormBase
 from .._torch.tracing import run_while_tracing
-from .join import watch_joins
 
 _torchs_forward = nn.SyncBatchNorm.forward
 _replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # The original, and what stands for it.
@@ -35,20 +35,19 @@ _fuses = _is_launched = False
 def patch(*, fuse: bool = False) -> None:
     """Makes `nn.SyncBatchNorm`, and every subclass that calls its forward, run on our kernels.
 
-    It holds for layers that exist already too, and makes every DDP model `joinable`. With `fuse`,
-    a model also gets `fuse_activations` when DDP wraps it, though its copies and pickles do not.
+    It holds for layers that exist already too. With `fuse`, a model also gets
+    `fuse_activations` when DDP wraps it, though its copies and pickles do not.
     Calling it again undoes nothing.
     """
     global _fuses
     _fuses = _fuses or bool(fuse)
     _replace(nn.SyncBatchNorm, "forward", lambda _: forward)
-    _replace(DistributedDataParallel, private.CPU_CHECK, lambda _: lambda *_: None)  # Ours can.
+    _replace(DistributedDataParallel, private.CPU_CHECK, lambda _: review)  # Ours can.
     if _fuses or _is_launched:
         _replace(DistributedDataParallel, "__init__", _then_take_model)
-        report = functools.partial(private.wrapped, around=_report_first_step)
-        _replace(DistributedDataParallel, private.END_OF_FORWARD, report)
-    names.classes.add(nn.SyncBatchNorm)
-    watch_joins()
+        _replace(DistributedDataParallel, private.END_OF_FORWARD, _then_report)
+    binding.classes.add(nn.SyncBatchNorm)
+    review_all()
 
 
 def _replace(cls: type, name: str, wrap: Callable[[Any], Any]) -> None:
@@ -63,7 +62,8 @@ def unpatch() -> None:
     _fuses = notes.is_used = False
     while _fused:
         unfuse(_fused.pop())
-    names.classes.discard(nn.SyncBatchNorm)
+    binding.classes.discard(nn.SyncBatchNorm)
+    review_all()
     _unreported.clear()
     while _replaced:
         (cls, name), (original, ours) = _replaced.popitem()
@@ -108,7 +108,7 @@ def _then_take_model(construct: Callable[..., None]) -> Callable[..., None]:
     def __init__(ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
         construct(ddp, *args, **kwargs)
         model = uncompiled(ddp.module)
-        if layers := names.layers_of(model):
+        if layers := binding.layers_of(model):
             _unreported.add(ddp)
             if _fuses and not any(notes.of(layer).get("_fusion") for layer in layers.values()):
                 _fused.add(fuse_for_now(model))
@@ -123,15 +123,26 @@ def _then_take_model(construct: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-def _report_first_step(ddp: Any, end: Callable[[Any], Any], output: Any) -> Any:
+def _then_report(end: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    report = private.unseen(_report_first_step)
+
+    @functools.wraps(end)
+    def end_of_forward(ddp: Any, output: Any) -> Any:
+        if not private.is_traced_whole(ddp):
+            report(ddp)
+        return end(ddp, output)
+
+    return end_of_forward
+
+
+def _report_first_step(ddp: Any) -> None:
     if ddp in _unreported and ddp.training:
         _unreported.discard(ddp)
         _remove_mark()
         model = uncompiled(ddp.module)
-        layers = {name for name, layer in names.layers_of(model).items() if layer.training}
+        layers = {name for name, layer in binding.layers_of(model).items() if layer.training}
         fused = {name for name, line in fusion_report(model).items() if line.startswith("fused")}
         _say(f"{len(layers)} layers are synchronised, and {len(fused & layers)} are fused")
-    return end(output)
 
 
 def _say(message: str) -> None:

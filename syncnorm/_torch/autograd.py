@@ -77,22 +77,43 @@ def in_checkpoint() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
-def wrap_second_passes(wrap: Callable[[Function], Function]) -> None:
-    """From now on, each of torch's checkpoints calls `wrap` in its first pass, and runs the result
-    as its second."""
-    frame, function = checkpoint._CheckpointFrame, checkpoint.CheckpointFunction
-    construct, first_pass = frame.__init__, function.forward
+def in_torchs_second_pass() -> bool:
+    """Whether torch's own checkpoint, of either kind, is repeating a pass."""
+    return in_checkpoint() or isinstance(_running_node(), _CHECKPOINTS[1][0])
 
-    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
-        self.recompute_fn = wrap(self.recompute_fn)
 
-    def forward(ctx: Any, /, *args: Any) -> Any:
-        outputs = first_pass(ctx, *args)
-        ctx.run_function = wrap(ctx.run_function)
-        return outputs
+def keep_with_running_node(value: object) -> bool:
+    """It then lives as long as the node whose backward this thread is running. Returns whether
+    this backward pass is the first to keep it there."""
+    metadata = getattr(_running_node(), "metadata", {})
+    return metadata.setdefault(id(value), (value, graph_task()))[1] == graph_task()
 
-    frame.__init__, function.forward = __init__, staticmethod(forward)  # type: ignore[method-assign,assignment]
+
+# Each kind of torch's checkpoints keeps the function that it will run again in this attribute.
+_CHECKPOINTS: Any = (
+    (checkpoint._CheckpointFrame, "recompute_fn"),
+    (vars(checkpoint.CheckpointFunction)["_backward_cls"], "run_function"),
+)
+
+
+def wrap_second_passes(wrapper: Any) -> Callable[[], None]:
+    """Until the result is called, torch's checkpoints make a `wrapper(function)` in their first
+    pass, and run that as their second. Those from before run `wrapper(function, ())`."""
+
+    def attribute(name: str) -> property:
+        def get(self: Any) -> Function:
+            function = vars(self)[name]
+            return function if isinstance(function, wrapper) else wrapper(function, ())
+
+        return property(get, lambda self, function: vars(self).update({name: wrapper(function)}))
+
+    def undo() -> None:
+        for cls, name in _CHECKPOINTS:
+            delattr(cls, name)
+
+    for cls, name in _CHECKPOINTS:
+        setattr(cls, name, attribute(name))
+    return undo
 
 
 def record_in_compiled_autograd(

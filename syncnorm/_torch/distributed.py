@@ -1,12 +1,14 @@
 """The private parts of torch.distributed. Each answers None where torch no longer has it."""
 
 import contextlib
+import copy
 import functools
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -100,27 +102,31 @@ def set_timeout(group: Any, timeout: timedelta) -> None:
         (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)
 
 
-def set_options_timeout(options: Any, timeout: timedelta) -> None:
-    """torch warns if the two that it is given differ."""
-    with contextlib.suppress(*_CHANGED):
-        options._timeout = timeout
+def follow_timeout(group: Any, parent: Any) -> None:
+    """Before a call through torch on a group of ours, as the user may have changed the parent's."""
+    if group is not parent and (seconds := timeout_of(parent)) != timeout_of(group):
+        set_timeout(group, timedelta(seconds=seconds))
 
 
-def on_extension(note: Callable[[timedelta], None]) -> None:
-    """Has `note` told whenever the default group's timeout is extended for a while, which torch
-    gives no way to read."""
+@contextlib.contextmanager
+def noting_extensions(note: Callable[[float], None]) -> Iterator[None]:
+    """Inside, `note` is told the seconds by which the default group's timeout is extended for a
+    while, which torch gives no way to read."""
 
     def noting(extend: Callable[..., None]) -> Callable[..., None]:
         def wrapper(owner: Any, timeout: timedelta) -> None:
             if owner is dist.group.WORLD or owner is _cuda_backend(dist.group.WORLD):
-                note(timeout)
+                note(timeout.total_seconds())
             extend(owner, timeout)
 
         return wrapper
 
-    for owner in (dist.ProcessGroup, getattr(dist, "ProcessGroupNCCL", None)):
-        if extend := getattr(owner, "_add_ephemeral_timeout", None):
-            owner._add_ephemeral_timeout = noting(extend)  # type: ignore[union-attr,method-assign]
+    with contextlib.ExitStack() as undo:
+        for cls in (dist.ProcessGroup, getattr(dist, "ProcessGroupNCCL", object)):
+            if extend := vars(cls).get(name := "_add_ephemeral_timeout"):
+                undo.callback(setattr, cls, name, extend)
+                setattr(cls, name, noting(getattr(cls, name)))
+        yield
 
 
 def store_of(group: Any) -> Any:
@@ -134,43 +140,93 @@ def store_of(group: Any) -> Any:
         return None
 
 
-_naming = threading.local()
-_OURS = "syncnorm-"
+def delete_key(store: Any, key: str) -> None:
+    with contextlib.suppress(RuntimeError):  # The rank that hosts the store may have exited.
+        store.delete_key(key)
+
+
+def delete_setup_keys(group: Any) -> None:
+    """Those by which the ranks have found each other. torch 2.8 cannot list them."""
+    store = store_of(group)
+    if group.rank() == 0 and not is_set("TORCH_GLOO_LAZY_INIT"):
+        with contextlib.suppress(*_CHANGED, RuntimeError):
+            for key in store.list_keys():
+                store.delete_key(key)
+
+
+class _Ranks(dict[int, int]):
+    """Unlike a plain dict, it can have a finaliser."""
+
+
+def when_destroyed(group: Any, end: Callable[[], None]) -> None:
+    """torch has no hook for that, but drops its table of the group's ranks. Scripts and models may
+    hold the group itself for longer."""
+    tables, owner = dist.distributed_c10d._world.pg_group_ranks, group
+    if group in tables:
+        owner = tables[group] = _Ranks(tables[group])
+    weakref.finalize(owner, end).atexit = False
+
+
+def nccl_settings_like(parent: Any, timeout: timedelta, blocks: int, device: int) -> dict[str, Any]:
+    """For `new_group`: the parent's options, with at most so many blocks and no least number."""
+    backend, fresh = _cuda_backend(parent), dist.ProcessGroupNCCL.Options()
+    backend = getattr(backend, "wrapped_pg", backend)
+    options = copy.copy(getattr(backend, "options", fresh))
+    options.is_high_priority_stream, options._timeout, options.split_from = True, timeout, None
+    most, options.config.min_ctas = options.config.max_ctas, fresh.config.min_ctas
+    options.config.max_ctas = min(most, blocks) if most > 0 else blocks
+    # ProcessGroupNCCL2 must be told its device. The older class would then connect with the GIL.
+    is_newer = type(backend).__name__.endswith("2")
+    return {"pg_options": options, "device_id": torch.device("cuda", device) if is_newer else None}
+
+
+@contextlib.contextmanager
+def next_group_named(name: str, thread: threading.Thread) -> Iterator[None]:
+    """Inside, that thread makes a group with its members alone. torch would name it by how many
+    this rank has made, and split the communicator of a default group that has a device."""
+    c10d: Any = dist.distributed_c10d
+    world, count_and_name = c10d.GroupMember.WORLD, c10d._process_group_name
+
+    def named(*args: Any, **kwargs: Any) -> Any:
+        return name if threading.current_thread() is thread else count_and_name(*args, **kwargs)
+
+    bound, world.bound_device_id, c10d._process_group_name = world.bound_device_id, None, named
+    try:
+        yield
+    finally:
+        world.bound_device_id, c10d._process_group_name = bound, count_and_name
+
+
+class _Names(dict[Any, str]):
+    def __len__(self) -> int:
+        return sum(not name.startswith("syncnorm-") for name in self.values())
+
+
+def leave_our_groups_uncounted(until: contextlib.ExitStack) -> None:
+    """Older torch hashes the length of its table of names into the name of the user's next group.
+    With a group of ours on only some ranks, they would never find each other."""
+    c10d: Any = dist.distributed_c10d
+    if type(c10d._pg_names) is dict and "pg_names" in c10d._hash_ranks_to_str.__code__.co_names:
+        c10d._pg_names = _Names(c10d._pg_names)
+        until.callback(lambda: setattr(c10d, "_pg_names", {**c10d._pg_names}))
 
 
 @functools.cache
-def check_naming() -> None:
-    """torch names a group by how many this rank has made, so one that only some ranks make would
-    give the user's later groups different names on different ranks. Ours are left uncounted."""
-    c10d = dist.distributed_c10d
-    count_and_name, names = c10d._process_group_name, c10d._world.pg_names
+def _nobody() -> Any:
+    """A group whose all-reduce leaves its tensors as they are."""
 
-    def name(*args: Any, **kwargs: Any) -> Any:
-        if wanted := getattr(_naming, "name", None):
-            return wanted
-        ours = {group: names.pop(group) for group in [*names] if names[group].startswith(_OURS)}
-        try:
-            return count_and_name(*args, **kwargs)
-        finally:
-            names.update(ours)
+    class Nobody(dist.ProcessGroup):
+        def allreduce(self, tensors: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+            future: Any = torch.futures.Future()
+            future.set_result(tensors)
+            return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined,unused-ignore]
 
-    c10d._process_group_name = name
-
-
-def new_group_named(name: str, ranks: list[int], **settings: Any) -> Any:
-    """Only its members call this. With a device bound to the default group, torch would split
-    that group's communicator, which takes all of its ranks."""
-    assert name.startswith(_OURS)
-    world: Any = dist.group.WORLD
-    bound, world.bound_device_id, _naming.name = world.bound_device_id, None, name
-    try:
-        return dist.new_group(ranks, use_local_synchronization=True, **settings)
-    finally:
-        world.bound_device_id, _naming.name = bound, None
+    return Nobody(0, 1)  # type: ignore[call-arg,arg-type,unused-ignore]
 
 
 def point_name(name: str, group: Any) -> None:
-    """From now on, traced collectives on `name` go to the group."""
+    """From now on, traced collectives on `name` go to the group, or with None to no rank."""
+    group = _nobody() if group is None else group
     dist.distributed_c10d._unregister_process_group(name)  # type: ignore[arg-type,unused-ignore]
     dist.distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type,unused-ignore]
 
@@ -203,3 +259,14 @@ def is_sharded(module: object) -> bool:
     """Whether FSDP has taken over the module, and so holds on to the layers in it."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
+
+
+def is_fsdp1(module: object) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return isinstance(module, getattr(fsdp, "FullyShardedDataParallel", ()))
+
+
+def sharded_modules() -> list[Any]:
+    """All that `fully_shard` has been given, in that order, which is from the inside out."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    return [each for each in [*getattr(states, "_module_state_mapping", ())] if is_sharded(each)]

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from syncnorm._exchange import nccl
-from syncnorm._exchange.ballot import UnavailableError
+from syncnorm._distributed import nccl
+from syncnorm._distributed.errors import UnavailableError
 from syncnorm._torch import cuda, distributed
 
 ErrorType = enum.Enum("ErrorType", "SUCCESS COMM_ERROR")
@@ -19,6 +19,9 @@ class ProcessGroupNCCL2:
 
     def _comm_ptr(self):
         return self.pointer
+
+    def size(self):
+        return 2
 
     def get_error(self):
         return self.error
@@ -46,7 +49,8 @@ def job(monkeypatch):
     monkeypatch.setitem(vars(cuda), "current_stream", lambda _: 0)
     for module in (nccl, distributed):
         monkeypatch.setattr(module, "nccl_backend", lambda _: job.backend)
-    exchange = nccl.NcclExchange(job.backend, 0, job)
+    job.group = job.backend
+    job.exchange = exchange = nccl.NcclExchange(job, job.backend, 0)
     job.step = lambda: exchange.all_reduce(torch.zeros(3, dtype=torch.float64), 1, 0)
     job.step(), job.step()
     return job
@@ -71,4 +75,17 @@ def test_call_in_progress_is_waited_for_and_a_failure_is_raised(job):
 def test_torch_without_access_to_the_communicator(job, monkeypatch):
     monkeypatch.setattr(ProcessGroupNCCL2, "_comm_ptr", lambda self, new_argument: 99)
     with pytest.raises(UnavailableError, match="no access"):
-        nccl.NcclExchange(job.backend, 0, None)
+        nccl.NcclExchange(job, job.backend, 0)
+
+
+def test_busy_communicator_is_not_asked_of_torch(job, monkeypatch):
+    """That would wait with the GIL, and so keep the watchdog out."""
+    monkeypatch.setattr(job.exchange, "_communicator", pytest.fail)
+    job.states = [7, 0, 7, 6]
+    job.exchange.finish(7)
+    assert [job.exchange.failure(), job.exchange.failure()] == ["", "error 6"]
+
+
+def test_blocking_wait_leaves_the_calls_direct(job, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
+    assert nccl.NcclExchange(job, job.backend, 0).name == "nccl"

@@ -14,6 +14,8 @@ ON_BOTH = [
     ("docs", 2),
     ("groups", 4),
     ("mismatch", 2),
+    ("like_plain", 3),
+    ("leftovers", 3),
     ("uneven", 3),
     ("uneven_lengths", 2),
     ("uneven_lengths", 4),
@@ -21,7 +23,7 @@ ON_BOTH = [
 ON_GPUS = [("graphs", 2), ("nccl", 2), ("nccl", 4), ("peer", 2), ("peer", 4)]
 THROUGH_PEER_MEMORY = [
     ("exactness", 2), ("exactness", 4), ("training", 2), ("compiled", 2), ("graphs", 2),
-    ("graphs", 4),
+    ("graphs", 4), ("mismatch", 2),
 ]  # fmt: skip
 
 

@@ -49,11 +49,20 @@ def test_stall_ends_the_job_with_the_layer_named(fault, mode, exchange):
 
 
 @pytest.mark.cuda
+def test_stall_under_blocking_wait_names_its_layer():
+    variables = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+    with ExitStack() as stack:
+        waiting, _ = start_ranks(stack, "nccl", "freeze", "eager", **variables)
+        assert waiting.wait(200) == -signal.SIGABRT, waiting.output
+        assert "layer 'stem', forward, 8 channels has timed out" in waiting.output
+
+
+@pytest.mark.cuda
 def test_stall_in_ddps_broadcast_names_the_first_layer():
     with ExitStack() as stack:
         waiting, _ = start_ranks(stack, "nccl", "freeze", "ddp", stalls="0")[::-1]
         assert waiting.wait(200) == -signal.SIGABRT, waiting.output
-        assert "layer 'stem', in DDP's broadcast" in waiting.output and "joinable" in waiting.output
+        assert "layer 'stem', in DDP's broadcast" in waiting.output and "join()" in waiting.output
 
 
 @pytest.mark.cuda
@@ -87,16 +96,18 @@ def test_long_pause_and_forked_loader_are_no_alarm():
 
 TICKETS_BY_HAND = """
 import ctypes, time, torch, torch.distributed as dist, syncnorm
-from syncnorm._exchange import watchdog
+from syncnorm._distributed import binding, exchange, job, watchdog
 
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-watchdog.timeouts.timeout_of = lambda group: 1.5
+job.Job.timeout = lambda self: 1.5
 model = torch.nn.Sequential(torch.nn.Sequential(*(syncnorm.SyncBatchNorm(4) for _ in range(2))))
-watch, slot = watchdog.Watch(dist.group.WORLD), watchdog.Slot()
-watch.slots[0] = ctypes.addressof(slot)
+job, slot = job.job_of(dist.group.WORLD), watchdog.Slot()
+watched = exchange.Exchange(job, dist.group.WORLD, -1)
+watched.slots = {0: ctypes.addressof(slot)}
+job.start_watchdog().watch(watched)
 
 def write(direction):
-    ticket = watchdog.Slot(watchdog.names.identify(None, model[0][1].weight), 4, direction, 0)
+    ticket = watchdog.Slot(binding.identify(None, model[0][1].weight), 4, direction, 0)
     ctypes.memmove(ctypes.addressof(slot), ctypes.addressof(ticket), 16)
 
 for _ in range(25):  # Each look finds the same layer, but in another step.

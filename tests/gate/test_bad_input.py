@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from oracle import random
 
 import syncnorm
 from syncnorm import _backend
-from syncnorm._exchange import debug
+from syncnorm._distributed import debug
 from syncnorm.functional import dropout_residual_layer_norm, sync_batch_norm
 
 
@@ -81,7 +82,8 @@ def test_batch_norm(device, one_rank_group, monkeypatch, message, change, call, 
     x = random(3, 4, 5, device=device)
     # Good calls must not let a bad one through.
     layer(x), layer(x, residual=x.clone()), layer(x, mask=x[:, 0] > -9)
-    monkeypatch.setattr(debug, "watcher", lambda *where: collectives.append(where))
+    watcher = mock.Mock(meet_at=lambda *where: collectives.append(where))
+    monkeypatch.setattr(debug, "watcher", watcher)
     for name, value in attributes.items():
         setattr(layer, name, value.to(device) if torch.is_tensor(value) else value)
     before = copy.deepcopy(layer.state_dict())

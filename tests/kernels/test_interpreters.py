@@ -21,6 +21,7 @@ from recording_driver import NO_CONTEXT, RecordingExchange, interpreter, recordi
 
 import syncnorm
 from syncnorm._batch_norm import functional, op_plans
+from syncnorm._distributed import routing
 from syncnorm._native import loader
 
 BOTH = "python", "native"
@@ -30,10 +31,9 @@ BOTH = "python", "native"
 def exchanging(driver, is_direct=True):
     exchange = RecordingExchange(driver, is_direct)
     with contextlib.ExitStack() as undo:
-        for module in (functional, op_plans, syncnorm._exchange.choice):
-            undo.enter_context(mock.patch.object(module, "exchange_of", lambda *_: exchange))
-        for module in (functional, op_plans):
-            undo.enter_context(mock.patch.object(module, "known_exchange", lambda *_: exchange))
+        for module in (functional, op_plans, routing):
+            for name in {"begin", "exchange_of", "known_exchange"} & {*vars(module)}:
+                undo.enter_context(mock.patch.object(module, name, lambda *_: exchange))
         yield exchange
 
 
@@ -148,11 +148,11 @@ def test_compiled_ops_take_shortcuts_to_the_same_launches(one_rank_group, device
             for x in [random(4, 8), random(4, 8, seed=1), random(8, 4).T, random(5, 8)] * 2:
                 with torch.no_grad():
                     y, sums, _ = torch.ops.syncnorm.forward_updating(
-                        x, *state, None, group, None, options, True
+                        x, *state, None, group, None, 0, options, True
                     )
                     saved = x, None, norm.weight, norm.bias, None, None, None
                     torch.ops.syncnorm.backward(
-                        y, *saved, sums, options, False, "", needs, True, group, None
+                        y, *saved, sums, options, False, group, 0, needs, True, None
                     )
             logs.append([summary for *_, summary in driver.launches])
             assert bool(op_plans._shortcuts._plans) == (name == "native")

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("cupy", reason="the steps import CuPy: install syncnorm[nvrtc]")
 
-from recording_driver import COUNTERS, MISMATCH, PARTIALS, TICKET, RecordingExchange, recording
+from recording_driver import ALARM, COUNTERS, PARTIALS, TICKET, RecordingExchange, recording
 
 from syncnorm._batch_norm import call as batch_norm
 from syncnorm._batch_norm import plan as batch_norm_plan
@@ -52,7 +52,7 @@ def test_batch_norm(driver, activation, training):
     for counted, sums in [(batches, SOME), (None, statistics)] * training:
         rough = assert_launched(
             driver, "local_stats_columns", **scratch, input=input, mask=mask, rough=rough,
-            sums=sums, num_batches_tracked=counted, tally=COUNTERS + 4088,
+            sums=sums, num_batches_tracked=counted, tally=COUNTERS + 4088, is_followed=1,
         )["sums"]  # fmt: skip
         assert_launched(driver, "all_reduce")
     assert (saved.open_bits is not None) == (activation == "leaky_relu")
@@ -62,7 +62,7 @@ def test_batch_norm(driver, activation, training):
     assert_launched(
         driver, "affine_columns", **shared, input=input, residual=residual, output=output,
         open_bits=saved.open_bits, running_mean=mean, running_var=var, momentum=0.25,
-        skip_nonfinite=1,
+        skip_nonfinite=1, num_batches_tracked=batches, **ALARM,
     )  # fmt: skip
 
     needs = batch_norm.Needs(True, True, training, True)
@@ -72,12 +72,12 @@ def test_batch_norm(driver, activation, training):
     assert_launched(
         driver, "backward_stats_columns", **scratch, **shared, grad_output=grad, saved=input,
         residual=None if training else residual, open_bits=saved.open_bits, sums=sums,
-        grad_weight=grad_weight, grad_bias=grad_bias, grad_residual=g,
+        grad_weight=grad_weight, grad_bias=grad_bias, grad_residual=g, is_followed=1,
     )  # fmt: skip
     assert_launched(driver, "all_reduce")
     assert_launched(
         driver, "backward_data_columns", **shared, grad_output=g, saved=input,
-        sums=sums if training else None, grad_input=grad_input, mismatch=MISMATCH,
+        sums=sums if training else None, grad_input=grad_input, **ALARM,
     )  # fmt: skip
     assert not driver.launches
 

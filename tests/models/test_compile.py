@@ -190,7 +190,8 @@ def test_opcheck(device, one_rank_group):
         y = layer(x, residual=x, activation="relu")
         tail(layer.eval()(channels_last(y)), x).square().sum().backward()
         make_layer(6, device, track_running_stats=False)(x)
-        make_layer(6, device, process_group=one_rank_group)(x.detach()).sum().backward()
+        make_layer(6, device, process_group=one_rank_group)(x).sum().backward()
+        torch.ops.syncnorm.after(layer.weight.grad, x.double())
     assert len({op for op, _ in calls}) == 8
     for op, args in calls:
         torch.library.opcheck(op, tuple(args))

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -133,6 +134,23 @@ def test_threads(net, device, way):
         sum(pool.map(step, *zip(*batches, strict=True))).backward()
     for x, mask in batches:
         assert_right_gradient(x, mask)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_masks_are_freed_with_their_step(net, device, way):
+    masks = []
+    for step in range(4):
+        x, mask = batch(device, step % 3)
+        with syncnorm.masked(net, mask):
+            loss = loss_of(WAYS[way](net, x))
+        masks.append(weakref.ref(mask))
+        del mask
+        if way != "another library's":  # That one would add to its own copy's gradient.
+            loss.backward(retain_graph=True), setattr(x, "grad", None)
+        loss.backward()
+        assert_right_gradient(x, batch(device, step % 3)[1])
+    del loss
+    assert not any(each() is not None for each in masks)
 
 
 def test_hugging_faces_forms_of_mask_under_ddp(net, device, one_rank_group):

@@ -31,7 +31,6 @@ class Doubled(nn.SyncBatchNorm):
 
 
 def test_torchs_class_stays_and_gets_its_own_forward_back(device):
-    syncnorm._exchange.ddp.watch_ddp()  # That lasts.
     before, ddp = dict(vars(nn.SyncBatchNorm)), dict(vars(DistributedDataParallel))
     layer, x = nn.SyncBatchNorm(4, device=device), random(3, 4, device=device)
     syncnorm.patch(), syncnorm.patch(fuse=True)

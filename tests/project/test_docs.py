@@ -25,7 +25,7 @@ def test_reference_has_every_signature():
     text = " ".join((ROOT / "docs/reference.md").read_text().split())
     names = [*syncnorm.__all__, *(f"functional.{name}" for name in syncnorm.functional.__all__)]
     names += ["SyncBatchNorm.forward", "FusedDropoutResidualLayerNorm.forward"]
-    for name in set(names) - {"functional", "RankMismatchError", "RankMismatchWarning"}:
+    for name in set(names) - {"functional", "RankMismatchError"}:
         parameters = inspect.signature(attrgetter(name)(syncnorm)).parameters.values()
         bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
         assert f"syncnorm.{name}{bare}" in text

@@ -85,7 +85,7 @@ def test_check_notices_wrong_results(module, monkeypatch, capsys):
 
 
 def test_check_notices_wrong_sums(monkeypatch, capsys):
-    from syncnorm._exchange.exchange import Exchange
+    from syncnorm._distributed.exchange import Exchange
 
     monkeypatch.setattr(Exchange, "all_reduce_alone", lambda _, sums, *where: sums.float())
     monkeypatch.setattr(sys, "argv", ["check", "--device", "cpu"])

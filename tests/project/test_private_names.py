@@ -34,7 +34,10 @@ def gloo():
 # For each owner, the names that are used without a trial.
 OWNERS = [
     (module(""), "_C _assert _disable_dynamo _dynamo _inductor _subclasses _weight_norm"),
-    (module("._C"), "_VariableFunctionsClass _get_tracing_state _log_api_usage_once _nn"),
+    (
+        module("._C"),
+        "_VariableFunctionsClass _get_tracing_state _log_api_usage_once _nn",
+    ),
     (module("._dynamo.config"), "_unsafe_skip_fsdp_module_guards"),
     (module("._dynamo.eval_frame"), "_stance"),
     (module("._dynamo.variables.builder"), "_dataclasses_fields_lambda"),
@@ -50,12 +53,14 @@ OWNERS = [
     (lambda: torch.compiler.assume_constant_result(lambda: 0), "_dynamo_marked_constant"),
     (lambda: torch.compile(nn.Identity()), "_orig_mod"),
     (module(".utils"), "_device _pytree"),
-    (module(".nn.parallel.distributed"), "_find_tensors"),
+    (module("._C"), "_distributed_c10d"),
+    (module("._C._distributed_c10d"), "_create_work_from_future"),
+    (module(".distributed._composable_state"), "_module_state_mapping"),
     (module(".autograd.forward_ad"), "_current_level"),
     (lambda: torch.autograd.Variable, "_execution_engine"),
     (lambda: torch.ones(1, requires_grad=True).sin().grad_fn, "_sequence_nr _set_sequence_nr"),
     (lambda: type("Function", (torch.autograd.Function,), {}), "_backward_cls"),
-    (lambda: torch.ones(1), "_base _version _backward_hooks _post_accumulate_grad_hooks"),
+    (lambda: torch.ones(1), "_base _version"),
     (lambda: torch.ops.aten.relu.default, "_schema _op"),
     (
         nn.Module,
@@ -63,11 +68,12 @@ OWNERS = [
         "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks "
         "_forward_hooks_always_called _load_state_dict_pre_hooks",
     ),
-    (module(".distributed"), "_functional_collectives"),
+    (module(".distributed"), "_functional_collectives _composable_state"),
     (
         module(".distributed.distributed_c10d"),
         "_get_process_group_store _resolve_process_group _process_group_name _world "
-        "_register_process_group _unregister_process_group _set_pg_timeout",
+        "_register_process_group _unregister_process_group _set_pg_timeout _pg_names "
+        "_hash_ranks_to_str",
     ),
     (lambda: dist.group.WORLD, "_get_backend"),
     (lambda: gloo().options, "_timeout"),
@@ -76,9 +82,7 @@ OWNERS = [
         "_join_config _passing_sync_batchnorm_handle _pre_forward _post_forward _active_ddp_module "
         "_use_python_reducer",
     ),
-    (ddp, "_match_all_reduce_for_bwd_pass"),
-    (lambda: ddp().reducer, "_get_zeros_like_grad_buckets _run_comm_hook"),
-    (lambda: ddp().join(), "_joinables"),
+    (lambda: ddp().join(), "_set_joinable_configs"),
     (module(".utils.checkpoint"), "_CheckpointFrame"),
 ]
 # A prefix of the tables of global hooks; namespaces of ops, which `torch.ops` makes up when asked,
@@ -117,7 +121,7 @@ def test_private_names_are_all_accounted_for():
 def test_private_names_exist(device, one_rank_group):
     importlib.import_module("torch.distributed._functional_collectives")
     importlib.import_module("torch.utils._device"), importlib.import_module("torch._inductor")
-    importlib.import_module("torch._dynamo")
+    importlib.import_module("torch._dynamo"), importlib.import_module("torch.distributed.fsdp")
     missing = [n for owner, names in OWNERS for n in names.split() if not hasattr(owner(), n)]
     assert not missing
     assert torch.ops._c10d_functional.all_reduce and torch.ops._c10d_functional.wait_tensor

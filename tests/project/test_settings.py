@@ -28,7 +28,7 @@ import os, sys, torch, syncnorm
 model = torch.nn.Sequential(torch.nn.SyncBatchNorm(4), torch.nn.LayerNorm(4))
 syncnorm.convert_layer_norm(model)(torch.randn(3, 4)).sum().backward()
 syncnorm.revert_sync_batchnorm(syncnorm.convert_sync_batchnorm(torch.nn.BatchNorm1d(4)))
-assert "torch._dynamo" not in sys.modules and syncnorm._exchange.debug.watcher is None
+assert "torch._dynamo" not in sys.modules and syncnorm._distributed.debug.watcher is None
 os.environ["TORCHDYNAMO_VERBOSE"] = os.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"
 import torch._dynamo.config, torch._inductor.config
 assert torch._dynamo.config.verbose and torch._inductor.config.max_autotune

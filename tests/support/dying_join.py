@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import torch._dynamo
 import torch.distributed as dist
-from uneven_data import joinable_net
+from uneven_data import ddp_net
 from whole_batch import batches, loss_of
 
 from syncnorm._torch.distributed import set_timeout
@@ -24,7 +24,7 @@ def train(rank, port, halfway):
     address = f"tcp://127.0.0.1:{port}"
     dist.init_process_group("gloo", address, rank=rank, world_size=len(LENGTHS))
     job = SimpleNamespace(rank=rank, ranks=len(LENGTHS), device=torch.device("cpu"))
-    model = joinable_net(job)
+    model = ddp_net(job)
     dist.barrier()
     set_timeout(dist.group.WORLD, timedelta(seconds=TIMEOUT))
     with model.join():

@@ -10,11 +10,12 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import train
 
-from syncnorm._exchange import debug
+from syncnorm._distributed import debug
 
 FAULTY_STEP = 25
 COLLECTIVES_PER_STEP = 9  # In float64, whose three layers each take two forward.
@@ -39,7 +40,7 @@ def in_mid_step(marker, deed):
             strike(marker, deed)
 
     if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-        debug.watcher = watcher
+        debug.watcher = SimpleNamespace(meet_at=watcher, name_of=lambda _: None)
 
 
 def in_mid_write(marker):

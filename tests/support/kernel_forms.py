@@ -7,7 +7,7 @@ import torch.distributed as dist
 from peer_ranks import LAST_EPOCH, set_epoch
 
 import syncnorm
-from syncnorm._exchange.choice import exchange_of
+from syncnorm._distributed.routing import exchange_of
 from syncnorm.functional import dropout_residual_layer_norm
 
 BATCH_NORM_SHAPES = [

@@ -14,8 +14,8 @@ import torch
 from gpus import H100
 
 from syncnorm import _backend, _batch_norm, _layer_norm
-from syncnorm._exchange import mismatch
-from syncnorm._exchange.exchange import Exchange
+from syncnorm._distributed import mismatch
+from syncnorm._distributed.exchange import Exchange
 from syncnorm._native import loader
 from syncnorm._plan_cache import PlanCache, Shortcuts
 from syncnorm._program.ops import Kernel
@@ -27,10 +27,10 @@ from syncnorm.cuda.layer_norm import steps as layer_norm_steps
 from syncnorm.cuda.runtime import arguments
 
 COUNTERS, PARTIALS, TICKET, COMMUNICATOR, NO_CONTEXT = 10**6, 2 * 10**6, 3000, 5000, 201
-MISMATCH = 8000
+ALARM = {"mismatch": 8000, "halted": 9000}
 RECORDS = {f"batch_norm/{k}": v for k, v in batch_norm_sources.RECORDS.items()}
 RECORDS |= layer_norm_sources.RECORDS | {"exchange/ticket": tickets.Arguments}
-_NOT_MEMORY = "slot", "identity", "counters", "tally", "lost_channel", "mismatch"
+_NOT_MEMORY = "slot", "identity", "counters", "tally", "lost_channel", "mismatch", "halted"
 # The fields that each kernel writes.
 _WRITTEN = {
     "local_stats": "sums",
@@ -138,6 +138,7 @@ class RecordingExchange(Exchange):
 
     def __init__(self, driver, is_direct):
         self._log, self._is_direct, self.status = driver.launches, is_direct, 0
+        self.bits, self.job, self.device, self._group = 0, None, -1, None
         signature = CFUNCTYPE(c_int, *[c_uint64] * 2, c_size_t, c_int, c_int, *[c_uint64] * 2)
         self._callback, self._driver = signature(self._in_c), driver
 
@@ -164,8 +165,8 @@ class RecordingExchange(Exchange):
     def finish(self, status):
         raise RuntimeError(f"NCCL error {status}")
 
-    def write_ticket(self, direction, identity=0, channels=0):
-        self._note("ticket", direction)
+    def without_input_gradient(self, identity):
+        return self, identity | mismatch.NEEDS
 
     def abandon(self):
         self._note("abandoned")
@@ -207,5 +208,5 @@ def recording(name):
             undo.enter_context(mock.patch.object(steps, "driver_of", lambda _: driver))
         alarm = mock.Mock(address=7000)
         undo.enter_context(mock.patch.object(batch_norm_steps, "alarm", lambda: alarm))
-        undo.enter_context(mock.patch.object(mismatch, "address", lambda: MISMATCH))
+        undo.enter_context(mock.patch.object(mismatch, "addresses", lambda _: ALARM))
         yield driver

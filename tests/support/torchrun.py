@@ -20,7 +20,7 @@ import pytest
 SUPPORT = Path(__file__).resolve().parent
 TESTS = SUPPORT.parent
 ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # Forked ranks have the same addresses and string hashes, and skip Python's exit. These cases must
 # not get by on that.
 FRESH = {"mismatch"}

@@ -3,6 +3,7 @@
 import torch
 from oracle import assert_close, random
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
 
@@ -50,6 +51,24 @@ def reference_backward(reference, parts):
     return loss.detach()
 
 
+def control_for(model, reference):
+    """The plain model under a DDP with the same settings, if `model` has one."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, DistributedDataParallel):
+        return None
+    names = "process_group", "find_unused_parameters", "static_graph"
+    broadcasts = vars(model).get("forward_sync_buffers", vars(model).get("broadcast_buffers"))
+    settings = {name: getattr(model, name) for name in names} | {"broadcast_buffers": broadcasts}
+    return DistributedDataParallel(reference, **settings)
+
+
+def control_backward(control, parts, index):
+    """It gets the whole batch, and takes its loss from the rows of this rank's part."""
+    loss = loss_of(control(torch.cat(parts).double()).split([len(x) for x in parts])[index])
+    loss.backward()
+    return loss.detach()
+
+
 def assert_same_state(model, reference, tolerance=1e-9):
     ours, exact = model.state_dict(), reference.state_dict()
     assert list(ours) == list(exact)
@@ -58,16 +77,21 @@ def assert_same_state(model, reference, tolerance=1e-9):
 
 
 def train_beside(job, model, reference, steps=3, dtype=torch.float64, sizes=(2, 5)):
-    """Takes the same SGD steps with both. Returns this rank's losses and the reference's."""
+    """Takes the same SGD steps with both. Returns this rank's losses and the reference's, whose
+    means over the ranks are to be equal."""
     optimizers = [
         torch.optim.SGD(m.parameters(), lr=0.05, momentum=0.9) for m in (model, reference)
     ]
-    losses = []
+    losses, control = [], control_for(model, reference)
     for step in range(steps):
         parts = batches(job, step, dtype, sizes)
         loss = loss_of(model(parts[job.rank]))
         loss.backward()
-        losses.append([float(loss.detach()), float(reference_backward(reference, parts))])
+        if control is None:
+            exact = reference_backward(reference, parts)
+        else:
+            exact = control_backward(control, parts, job.rank)
+        losses.append([float(loss.detach()), float(exact)])
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from job import join
 
-from syncnorm._exchange.choice import exchange_of
-from syncnorm._exchange.groups import DEFAULT
+from syncnorm._distributed.groups import DEFAULT
+from syncnorm._distributed.routing import exchange_of
 from syncnorm._torch.distributed import store_of
 
 

@@ -6,7 +6,7 @@ import torch
 
 from ..._batch_norm.call import Spec
 from ..._checks import accumulator
-from ..exchange.tickets import TicketField
+from ..exchange.tickets import AlarmField, TicketField
 from ..runtime.arguments import Double, Int64, Pointer, layout
 from ..runtime.compiler import Source
 from . import tiling
@@ -29,6 +29,7 @@ class LocalStats(NamedTuple):
     sums: Pointer
     num_batches_tracked: Pointer
     tally: Pointer
+    is_followed: Int64
 
 
 class Affine(NamedTuple):
@@ -49,6 +50,8 @@ class Affine(NamedTuple):
     running_var: Pointer
     num_batches_tracked: Pointer
     lost_channel: Pointer
+    mismatch: AlarmField
+    halted: AlarmField
     momentum: Double
     skip_nonfinite: Int64
 
@@ -73,6 +76,7 @@ class BackwardStats(NamedTuple):
     grad_weight: Pointer
     grad_bias: Pointer
     grad_residual: Pointer
+    is_followed: Int64
 
 
 class BackwardData(NamedTuple):
@@ -89,7 +93,8 @@ class BackwardData(NamedTuple):
     mask: Pointer
     sums: Pointer
     grad_input: Pointer
-    mismatch: Pointer
+    mismatch: AlarmField
+    halted: AlarmField
 
 
 RECORDS = {

@@ -13,7 +13,7 @@ from torch import float64
 
 from ..._batch_norm import layout
 from ..._batch_norm.call import Inputs, LocalGradients, Needs, Saved, Spec
-from ..._exchange import mismatch
+from ..._distributed import mismatch
 from ..._gate import Form
 from ..._program.emit import Builder, Slot
 from ..._program.ops import COUNTERS, IDENTITY, PARTIALS, TICKET, CallPython, Kernel, Launch
@@ -68,9 +68,13 @@ def _zero(_: object, tensor: torch.Tensor) -> None:
 
 
 class CudaSteps:
-    def __init__(self, builder: Builder, driver: CudaDriver, kind: Spec) -> None:
+    def __init__(self, builder: Builder, driver: CudaDriver, kind: Spec, is_whole: bool) -> None:
+        """`is_whole` says that the program holds a whole direction, and not one step."""
         self._builder, self._driver, self._kind = builder, driver, kind
-        self._options = kind.options
+        self._options, self._is_whole = kind.options, is_whole
+
+    def _alarm(self) -> dict[str, int]:
+        return mismatch.addresses(self._kind.device.index)
 
     def _launch(self, name: str, **fields: Any) -> None:
         is_summing = name.endswith("stats")
@@ -97,7 +101,7 @@ class CudaSteps:
             "mask": tensors.mask,
         }
 
-    def local_stats(self, inputs: Inputs, rough: Any) -> Any:
+    def local_stats(self, inputs: Inputs, rough: Any, _: int) -> Any:
         sums, batches = self._builder.alloc(_per_channel(2, 1, float64)), inputs.num_batches_tracked
         if rough is None:
             self._builder.writes(batches)
@@ -109,10 +113,11 @@ class CudaSteps:
             sums=sums,
             num_batches_tracked=batches if rough is None else None,
             tally=Slot(COUNTERS, TALLY),
+            is_followed=self._is_whole,
         )
         return sums
 
-    def affine(self, inputs: Inputs, sums: Any) -> tuple[Any, Any, Any]:
+    def affine(self, inputs: Inputs, sums: Any, _: int) -> tuple[Any, Any, Any]:
         builder, kind, options = self._builder, self._kind, self._options
         output = inputs.input if kind.overwrites else builder.alloc(_whole)
         statistics, open_bits = sums, self._open_bits() if kind.saves_bits else None
@@ -130,9 +135,10 @@ class CudaSteps:
             open_bits=open_bits,
             running_mean=inputs.running_mean,
             running_var=inputs.running_var,
-            num_batches_tracked=inputs.num_batches_tracked if options.momentum is None else None,
+            num_batches_tracked=inputs.num_batches_tracked,
             lost_channel=alarm().address if is_alarmed else 0,
-            momentum=options.momentum or 0.0,
+            **self._alarm(),
+            momentum=-1.0 if options.momentum is None else options.momentum,
             skip_nonfinite=bool(options.skip_nonfinite),
         )
         return output, statistics, open_bits
@@ -169,6 +175,7 @@ class CudaSteps:
             grad_weight=weight,
             grad_bias=bias,
             grad_residual=g,
+            is_followed=self._is_whole and needs.input,
         )
         if self._options.inplace:
             self._builder.call_python(_poll)
@@ -183,11 +190,11 @@ class CudaSteps:
             saved=saved.output if self._options.inplace else saved.input,
             sums=sums,
             grad_input=grad_input,
-            mismatch=mismatch.address(),
+            **self._alarm(),
         )
         return grad_input
 
     def finish(self, sums: Any, _: int) -> None:
-        fields = _TICKET | {"sums": sums, "mismatch": mismatch.address(), "direction": 0}
+        fields = _TICKET | self._alarm() | {"sums": sums, "direction": 0}
         draft, kernel = Draft(tickets.Arguments, fields), tickets.kernel(self._driver)
         self._builder.add(lambda sizes: draft.launch(kernel, (1, 1), channels=sizes.channels))

@@ -83,7 +83,7 @@ class Port:
         if stream != self._stream:
             self._follow(stream, is_capturing)
         if is_capturing:
-            self._lend(stream)
+            graphs.lend(self._leases, stream)
         for first in range(0, total, CAPACITY):
             length = min(CAPACITY, total - first)
             arguments = Arguments(
@@ -110,22 +110,10 @@ class Port:
             runtime.streamWaitEvent(stream, event)
             runtime.eventDestroy(event)
 
-    def _lend(self, stream: int) -> None:
-        capture, graph = graphs.capture_of(stream)
-        if capture not in self._leases:
-            self._forget_dead_graphs()
-            lease = self._leases[capture] = graphs.Lease()
-            lease.take()
-            lease.give_to(graph)
-
-    def _forget_dead_graphs(self) -> None:
-        self._leases = {key: lease for key, lease in self._leases.items() if not lease.take()}
-
     def close(self) -> bool:
         """Unmaps the others' inboxes, unless a graph may still use them. Says whether it has."""
-        self._forget_dead_graphs()
         with torch.cuda.device(self.device):
-            if self._leases or torch.cuda.is_current_stream_capturing():
+            if graphs.forget_dead(self._leases) or torch.cuda.is_current_stream_capturing():
                 return False
             torch.cuda.synchronize()
             while self._opened:

@@ -51,6 +51,23 @@ class Lease:
         libcuda.call("cuGraphRetainUserObject", graph, held, one, _MOVE_REFERENCE)
 
 
+def lend(leases: dict[int, Lease], stream: int) -> None:
+    """Gives the graph that the stream is capturing a lease, under that capture's number."""
+    number, graph = capture_of(stream)
+    if number not in leases:
+        forget_dead(leases)
+        leases[number] = lease = Lease()
+        lease.take()
+        lease.give_to(graph)
+
+
+def forget_dead(leases: dict[int, Lease]) -> bool:
+    """Returns whether any of the graphs is left."""
+    for number in [number for number, lease in leases.items() if lease.take()]:
+        del leases[number]
+    return bool(leases)
+
+
 _pinned = [0, 0]  # The start and end of what is left of the last block.
 _pinned_lock = threading.Lock()
 

@@ -152,6 +152,30 @@ def case_rank_that_is_empty_or_needs_no_input_gradient(job):
         check(layer, parts, job.rank, needs_grad=job.rank == 0, call=call, activation="relu")
 
 
+def case_backward_in_sight_makes_a_collective_only_where_some_rank_needs_one(job):
+    """Rank 1 is eager, and only its input to the second layer needs a gradient."""
+    layers = nn.ModuleList(make_layer(4, job.device) for _ in range(2))
+    parts = [random(3, 4, 5, device=job.device, seed=rank, mean=rank) for rank in range(2)]
+    exact, grads = expect(layers[0], parts)
+    inputs = [parts[job.rank].clone().requires_grad_(bool(i and job.rank)) for i in range(2)]
+
+    def both(x, y):
+        """The gradient passes the other collective first."""
+        ones = x.new_ones(33, dtype=torch.float64)
+        return Scale.apply(torch.stack([layers[0](x), layers[1](y)]), ones)
+
+    def step():
+        outputs = (both if job.rank else torch.compile(both, fullgraph=True))(*inputs)
+        outputs.backward(torch.stack([grads[job.rank]] * 2))
+        return outputs
+
+    torch.compiler.reset()
+    outputs, code = run_and_get_code(step)
+    assert job.rank or "syncnorm.backward_stats" in code[-1]
+    for layer, x, output in zip(layers, inputs, outputs, strict=True):
+        compare(layer, exact, job.rank, x, output)
+
+
 def case_masks(job):
     torch.compiler.reset()
     layer = make_layer(4, job.device)

@@ -83,7 +83,7 @@ def case_branches_through_layers_of_equal_width(job):
 def case_one_rank_runs_out_of_data(job):
     net, x = warm_net(job)
     if job.rank != 2:
-        with mismatch(net, "rank 2: did not arrive; last seen at layer 'stem', backward"):
+        with mismatch(net, "rank 2: did not arrive; last seen at layer 'left', backward"):
             net(x)
 
 

@@ -1,6 +1,7 @@
 """CUDA graphs across NCCL ranks."""
 
 import os
+from contextlib import nullcontext
 
 import torch
 from batch_norm_case import compare, expect, make_layer
@@ -53,6 +54,19 @@ def case_empty_rank_inside_a_graph(job):
         output.backward(grads[job.rank])
     graph.replay()
     compare(layer, exact, job.rank, x, output)
+
+
+def case_captured_layer_whose_input_needs_no_gradient_meets_an_eager_one(job):
+    layer, graph = make_layer(6, job.device), torch.cuda.CUDAGraph()
+    parts = [random(3, 6, 5, device=job.device, seed=rank) for rank in range(job.ranks)]
+    exact, grads = expect(layer, parts)
+    make_layer(6, job.device)(parts[job.rank]).sum().backward()
+    with torch.cuda.graph(graph) if job.rank else nullcontext():
+        output = layer(parts[job.rank])
+        output.backward(grads[job.rank])
+    if job.rank:
+        graph.replay()
+    compare(layer, exact, job.rank, parts[job.rank], output)
 
 
 def case_make_graphed_callables(job):

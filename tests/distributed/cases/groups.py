@@ -1,12 +1,10 @@
 """Who takes part, and on which communicator. Run on four ranks."""
 
 import gc
-import itertools
 import os
 import socket
 import time
 import weakref
-from dataclasses import dataclass
 from datetime import timedelta
 from unittest import mock
 
@@ -21,8 +19,8 @@ from whole_batch import assert_same_state, batches, conv_net, loss_of, train_bes
 from worlds import meet, world
 
 import syncnorm
-from syncnorm._exchange import groups, siblings
-from syncnorm._exchange.choice import exchange_of
+from syncnorm._distributed import groups
+from syncnorm._distributed.routing import exchange_of
 from syncnorm._torch.distributed import set_timeout
 
 
@@ -119,12 +117,8 @@ def case_size_that_does_not_divide_moves_nothing(job):
         assert layer.num_batches_tracked == 0
 
 
-def case_all_share_if_one_rank_asks_to_or_cannot_make_a_group(job):
+def case_all_share_if_one_rank_asks_to(job):
     with world(job, "shared" if job.rank == 2 else "own"):
-        check_among(job, [0, 1, 2, 3])
-        assert carrier(job) is dist.group.WORLD
-    refusal = mock.Mock(side_effect=AttributeError("gone") if job.rank == 1 else None)
-    with world(job), mock.patch.object(siblings.distributed, "check_naming", refusal):
         check_among(job, [0, 1, 2, 3])
         assert carrier(job) is dist.group.WORLD
 
@@ -203,69 +197,10 @@ def case_rank_with_one_batch_fewer_on_gloo(job):
             set_timeout(dist.group.WORLD, timedelta(seconds=1))
             start = time.monotonic()
             if job.rank != 0:
-                with pytest.raises(RuntimeError, match=r"(?s)layer '1'.*usual causes.*joinable"):
+                with pytest.raises(RuntimeError, match=r"(?s)layer '1'.*usual causes.*join"):
                     model(x)
             assert time.monotonic() - start < 20
             del model
-
-
-class Skipping(nn.Module):
-    """Left alone, a rank that skips `extra` would start its bucket ahead of the norm's backward."""
-
-    def __init__(self, pack):
-        super().__init__()
-        torch.manual_seed(1)
-        self.norm, self.pack = nn.BatchNorm1d(64), pack
-        self.first, self.second, self.extra = (nn.Linear(64, 64) for _ in range(3))
-
-    def forward(self, parts, skips):
-        parts = [x if skip else self.extra(x) for x, skip in zip(parts, skips, strict=True)]
-        return self.pack(self.second(self.norm(self.first(torch.cat(parts)))))
-
-
-def check_skipping(job, skipping, pack=lambda y: {"y": y}, unpack=lambda output: output["y"]):
-    """Each entry of `skipping` lists the ranks that skip in a step."""
-    net, reference = (Skipping(pack).to(job.device, torch.float64) for _ in range(2))
-    net = syncnorm.convert_sync_batchnorm(net)
-    model = DistributedDataParallel(net, find_unused_parameters=True, bucket_cap_mb=0.01)
-    for ranks in skipping:
-        net.zero_grad(), reference.zero_grad()
-        parts = torch.randn(job.ranks, 5, 64, dtype=torch.float64).to(job.device)
-        loss_of(unpack(model([parts[job.rank]], [job.rank in ranks]))).backward()
-        output = reference(parts, [rank in ranks for rank in range(job.ranks)])
-        (loss_of(unpack(output)) / job.ranks).backward()
-        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (net, reference)))
-    assert_same_state(net, reference)
-
-
-def case_parameter_that_some_ranks_skip_or_all(job):
-    for setting in ("own", "shared"):
-        with world(job, setting):
-            check_skipping(job, [[0], [], [1, 2], [0, 1, 2, 3], [3]])
-
-
-def case_hooks_of_a_parameter_are_called_only_when_it_is_used(job):
-    net, calls = Skipping(lambda y: y).to(job.device), []
-    model = DistributedDataParallel(
-        syncnorm.convert_sync_batchnorm(net), find_unused_parameters=True, bucket_cap_mb=0.01
-    )
-    for parameter in net.extra.parameters():
-        parameter.register_hook(lambda gradient: calls.append(gradient.shape))
-        parameter.register_post_accumulate_grad_hook(lambda each: calls.append(each.grad.shape))
-    for ranks, passes in itertools.product([[0, 1, 2, 3], [0], [], [3]], (1, 2)):
-        x, skips = torch.randn(5, 64, device=job.device), job.rank in ranks
-        calls.clear()
-        sum(loss_of(model([x], [skips])) for _ in range(passes)).backward()
-        assert len(calls) == (0 if skips else 4)
-
-
-@dataclass
-class Output:
-    y: torch.Tensor
-
-
-def case_output_that_ddp_does_not_pass_through_its_node(job):
-    check_skipping(job, [[], [0, 1, 2, 3]], lambda y: (Output(y), y + 1), lambda both: both[0].y)
 
 
 class Managed(dist.ProcessGroup):

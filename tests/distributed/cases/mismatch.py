@@ -1,52 +1,61 @@
-"""Ranks that add up the sums of different layers are told. Run on two ranks."""
+"""Ranks that add up the sums of different layers get an error. Run on two ranks."""
 
 import contextlib
 import copy
 import gc
-import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
+from batch_norm_case import check, make_layer
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
-from worlds import world
+from whole_batch import batches
 
 import syncnorm
+from syncnorm._distributed import mismatch as marks
 
 
 class Net(nn.Module):
     def __init__(self, norm=nn.BatchNorm1d):
         super().__init__()
         self.stem, self.left, self.right = nn.Linear(3, 3), norm(3), norm(3)
+        self.head = norm(3)
 
     def forward(self, x, is_swapped=False):
         first, second = (self.right, self.left) if is_swapped else (self.left, self.right)
-        return second(first(self.stem(x)).relu()).square().sum()
+        return self.head(second(first(self.stem(x)).relu())).square().sum()
 
 
 @contextlib.contextmanager
-def mismatches(job):
-    """Gives a list, which at the end holds the messages."""
-    found = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield found
-        if job.device.type == "cuda":  # No further call comes, so the watchdog must speak.
-            torch.cuda.synchronize()
-            time.sleep(2)
-    found += [str(w.message) for w in caught if w.category is syncnorm.RankMismatchWarning]
+def mismatch(job, message="layer '(left|right)'.*dropped at random"):
+    """A GPU's comes at the next call of a layer, which in the block may be anywhere or nowhere."""
+    with warnings.catch_warnings(), pytest.raises(syncnorm.RankMismatchError, match=message):
+        warnings.simplefilter("ignore")
+        if job.device.type == "cpu":
+            yield
+        else:
+            with mock.patch.object(marks, "poll"):  # So both ranks get equally far.
+                yield
+                torch.cuda.synchronize()
+            syncnorm.SyncBatchNorm(3, device=job.device)(torch.ones(2, 3, device=job.device))
 
 
 def assert_only_a_swap_is_named(job, model):
     x = torch.randn(4, 3, device=job.device)
-    for swaps in (False, True):
-        with mismatches(job) as found:
-            model(x, swaps and job.rank == 1).backward()
-        assert bool(found) == swaps
-    assert all("'left'" in each or "'right'" in each for each in found)
-    assert "dropped at random" in found[0]
+    for has_backward in (True, False):
+        with torch.set_grad_enabled(has_backward):
+            for _ in range(2):
+                loss = model(x)
+                has_backward and loss.backward()
+            before = copy.deepcopy(model.state_dict())
+            with mismatch(job):
+                model(x, job.rank == 1)
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def converted(job):
@@ -58,7 +67,21 @@ def case_converted(job):
 
 
 def case_built_from_our_layers(job):
-    assert_only_a_swap_is_named(job, Net(syncnorm.SyncBatchNorm).to(job.device))
+    net = Net(syncnorm.SyncBatchNorm).to(job.device)
+    assert_only_a_swap_is_named(job, DistributedDataParallel(net))
+    assert_only_a_swap_is_named(job, copy.deepcopy(net))
+
+
+def case_built_from_our_layers_and_sharded(job):
+    mesh, x = init_device_mesh(job.device.type, (job.ranks,)), torch.randn(4, 3, device=job.device)
+    for wrap in (
+        lambda net: fully_shard(net, mesh=mesh),
+        lambda net: FullyShardedDataParallel(net, device_id=job.device),
+    ):
+        model = wrap(Net(syncnorm.SyncBatchNorm).to(job.device))
+        model(x).backward()
+        with mismatch(job):
+            model(x, job.rank == 1)
 
 
 def case_patched(job):
@@ -88,10 +111,16 @@ def case_fused(job):
 
 
 def case_compiled(job):
-    for backend in ("aot_eager", "inductor"):
+    for backend, affine in (
+        ("eager", True),
+        ("aot_eager", True),
+        ("inductor", True),
+        ("inductor", False),
+    ):
         torch.compiler.reset()
-        net = Net(syncnorm.SyncBatchNorm).to(job.device)
-        assert_only_a_swap_is_named(job, torch.compile(net, backend=backend))
+        net = Net(lambda width, affine=affine: nn.BatchNorm1d(width, affine=affine)).to(job.device)
+        model = torch.compile(syncnorm.convert_sync_batchnorm(net), backend=backend)
+        assert_only_a_swap_is_named(job, model)
 
 
 def case_under_a_dispatch_mode(job):
@@ -100,21 +129,55 @@ def case_under_a_dispatch_mode(job):
         assert_only_a_swap_is_named(job, net)
 
 
-def case_layers_whose_input_needs_no_gradient(job):
-    net = converted(job)
-    with mismatches(job) as found:
-        (net.left, net.right)[job.rank](torch.randn(4, 3, device=job.device)).sum().backward()
-    assert f"layer '{('left', 'right')[job.rank]}'" in found[0]
+def case_layers_whose_input_needs_no_gradient_with_masks_and_in_float64(job):
+    net, x = converted(job).double(), torch.randn(4, 3, device=job.device, dtype=torch.float64)
+    with mismatch(job, f"layer '{('left', 'right')[job.rank]}'"):
+        (net.left, net.right)[job.rank](x, mask=x[:, 0] < 1)
+    assert net.left.num_batches_tracked == net.right.num_batches_tracked == 0
+
+
+def case_backward_passes_in_another_order(job):
+    net, x = converted(job), torch.randn(4, 3, device=job.device, requires_grad=True)
+    losses = net.left(x).sum(), net.right(x).sum()
+    with mismatch(job):
+        losses[job.rank].backward()
+
+
+def case_one_rank_skips_backward(job):
+    net, x = converted(job), torch.randn(4, 3, device=job.device, requires_grad=True)
+    loss, before = net.left(x).sum(), copy.deepcopy(net.state_dict())
+    with mismatch(job, "layer 'left'"):
+        net.left(x) if job.rank else loss.backward()
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
 
 
 def case_extra_models_and_unnamed_layers_are_no_alarm(job):
     extras = [copy.deepcopy(converted(job)) for _ in range(2 * job.rank)]
     net, x = converted(job), torch.randn(4, 3, device=job.device, requires_grad=True)
-    alone = syncnorm.SyncBatchNorm(3, device=job.device)
-    with mismatches(job) as found:
-        (extras[0] if extras else net)(x).backward()
-        (alone, net.left)[job.rank](x).sum().backward()
-    assert not found
+    (extras[0] if extras else net)(x).backward()
+    named = syncnorm.convert_sync_batchnorm(nn.Sequential(make_layer(3, job.device)))[0]
+    for needs_grad in (True, False):
+        layer = (make_layer(3, job.device), named)[job.rank]
+        check(layer, batches(job, 0, torch.float32), job.rank, needs_grad=needs_grad)
+
+
+def case_two_ddp_models_of_which_one_rank_holds_one_in_another_module(job):
+    nets = [Net(syncnorm.SyncBatchNorm).to(job.device) for _ in range(2)]
+    holder = nn.ModuleDict({"mine": nets[1]} if job.rank == 0 else {})
+    models = [DistributedDataParallel(net) for net in nets]
+    syncnorm.convert_sync_batchnorm(holder)
+    for model in models * 2:
+        model(torch.randn(4, 3, device=job.device)).backward()
+    assert nets[1].head.num_batches_tracked == 2
+
+
+def case_layers_that_share_a_weight_on_a_compiled_rank_and_an_eager_one(job):
+    torch.compiler.reset()
+    net = converted(job)
+    net.right.weight = net.left.weight
+    model = torch.compile(net, backend="aot_eager") if job.rank else net
+    model(torch.randn(4, 3, device=job.device)).backward()
+    assert net.head.num_batches_tracked == 1
 
 
 def case_parakeet_with_layer_drop(job):
@@ -126,9 +189,7 @@ def case_parakeet_with_layer_drop(job):
         num_hidden_layers=24, num_attention_heads=2, **sizes
     )
     net = syncnorm.convert_sync_batchnorm(transformers.ParakeetEncoder(config))
-    with world(job, timeout=3), mismatches(job) as found:
-        torch.manual_seed(job.rank)
-        with contextlib.suppress(RuntimeError):  # The rank that drops fewer is left waiting.
-            for _ in range(3):
-                net(torch.randn(2, 32, 80)).last_hidden_state.sum().backward()
-    assert "conv.norm'" in found[0] and "LayerDrop" in found[0]
+    torch.manual_seed(job.rank)
+    with mismatch(job, "conv.norm'.*LayerDrop"):
+        for _ in range(3):
+            net(torch.randn(2, 32, 80)).last_hidden_state.sum().backward()

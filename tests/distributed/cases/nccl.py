@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from whole_batch import assert_same_state, batches, conv_net, train_beside
 
 import syncnorm
-from syncnorm._exchange.choice import exchange_of
+from syncnorm._distributed.routing import exchange_of
 
 
 def group_with(job, exchange, **options):

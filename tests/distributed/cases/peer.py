@@ -14,7 +14,7 @@ from oracle import random
 from torch import nn
 
 import syncnorm
-from syncnorm._exchange.choice import exchange_of
+from syncnorm._distributed.routing import exchange_of
 
 os.environ["SYNCNORM_EXCHANGE"] = "peer"
 
@@ -74,7 +74,7 @@ def case_one_rank_that_cannot_takes_all_to_nccl(job):
         layer = make_layer(6, job.device, process_group=group)
         with (
             warnings.catch_warnings(record=True) as said,
-            mock.patch("syncnorm._exchange.peer._TRIAL_SECONDS", 2),
+            mock.patch("syncnorm._distributed.peer._TRIAL_SECONDS", 2),
             obstacle if job.rank == 1 else nullcontext(),
         ):
             warnings.simplefilter("always")

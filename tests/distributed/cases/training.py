@@ -334,7 +334,9 @@ def case_step_needs_no_host_sync(job):
     net = syncnorm.fuse_activations(converted(job))
     net[1].momentum = None
     tail = syncnorm.SyncBatchNorm(2, inplace=True), syncnorm.FusedDropoutResidualLayerNorm(6, p=0.1)
-    model = DistributedDataParallel(torch.nn.Sequential(net, *tail).to(job.device, torch.float64))
+    model = DistributedDataParallel(
+        torch.nn.Sequential(syncnorm.SyncBatchNorm(3), net, *tail).to(job.device, torch.float64)
+    )
     x = batches(job, 0)[job.rank]
     try:
         for mode in ("default", "default", "error"):

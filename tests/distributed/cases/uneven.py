@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -10,10 +11,9 @@ import torch.distributed as dist
 from oracle import assert_close
 from torch import nn
 from torch.distributed.algorithms.join import Join
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from uneven_data import check_epochs, joinable_net, run_epoch, run_reference, sgd
+from uneven_data import check_epochs, ddp_net, run_epoch, run_reference, sgd
 from whole_batch import assert_same_state, batches, conv_net, loss_of
 from worlds import meet, world
 
@@ -23,32 +23,25 @@ from syncnorm._torch.distributed import set_timeout
 EPOCHS = [1, 3, 2], [3, 0, 2]
 
 
-def case_plain_join_warns_at_its_first_step(job):
-    for _ in range(2):  # Before and after any layer has run.
-        model = DistributedDataParallel(syncnorm.convert_sync_batchnorm(conv_net(job.device)))
-        with pytest.warns(RuntimeWarning, match=r"syncnorm\.joinable"):
-            run_epoch(job, model, 1)
-
-
 def case_joins_own_options_and_a_step_afterwards(job):
-    model = joinable_net(job)
+    model = ddp_net(job)
     assert syncnorm.joinable(model) is model
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         check_epochs(job, model, EPOCHS, divide_by_initial_world_size=False)
         loss_of(model(batches(job, 0)[job.rank])).backward()
-        check_epochs(job, joinable_net(job), [[2, 2, 2]], enable=False)
-    model = joinable_net(job)
+        check_epochs(job, ddp_net(job), [[2, 2, 2]], enable=False)
+    model = ddp_net(job)
     with pytest.raises(RuntimeError, match="exhausted"):
         run_epoch(job, model, 1 + job.rank, model.join(throw_on_early_termination=True))
 
 
 def case_no_sync(job):
-    check_epochs(job, joinable_net(job), [[2, 6, 4], [4, 0, 2]], every=2)
+    check_epochs(job, ddp_net(job), [[2, 6, 4], [4, 0, 2]], every=2)
 
 
 def case_fused(job):
-    model = joinable_net(job, syncnorm.fuse_activations)
+    model = ddp_net(job, syncnorm.fuse_activations)
     check_epochs(job, model, EPOCHS)
     assert job.rank == 1 or syncnorm.fusion_report(model.module)["1"] == "fused: relu"
 
@@ -56,11 +49,9 @@ def case_fused(job):
 def case_compiled(job):
     for backend in ("aot_eager", "inductor"):
         torch.compiler.reset()
-        model = joinable_net(
-            job, lambda net, b=backend: torch.compile(net, backend=b, fullgraph=True)
-        )
+        model = ddp_net(job, lambda net, b=backend: torch.compile(net, backend=b, fullgraph=True))
         check_epochs(job, model, EPOCHS, model.module._orig_mod)
-    model = joinable_net(job)
+    model = ddp_net(job)
     compiled = syncnorm.joinable(torch.compile(model, backend="aot_eager"))
     check_epochs(job, model, EPOCHS, call=compiled)
 
@@ -72,12 +63,12 @@ class Checkpointed(nn.Sequential):
 
 
 def case_checkpointing(job):
-    check_epochs(job, joinable_net(job, lambda net: Checkpointed(*net)), EPOCHS)
+    check_epochs(job, ddp_net(job, lambda net: Checkpointed(*net)), EPOCHS)
 
 
 def case_masks(job):
     lengths, layer = EPOCHS[0], syncnorm.SyncBatchNorm(3, device=job.device, dtype=torch.float64)
-    model = syncnorm.joinable(DistributedDataParallel(layer))
+    model = DistributedDataParallel(layer)
     reference = nn.BatchNorm2d(3, device=job.device, dtype=torch.float64)
     with model.join():
         for step in range(lengths[job.rank]):
@@ -93,9 +84,9 @@ def case_masks(job):
     assert_same_state(layer, reference)
 
 
-def case_two_models_and_a_sharded_optimiser(job):
+def case_two_models(job):
     whole, reference = syncnorm.convert_sync_batchnorm(conv_net(job.device)), conv_net(job.device)
-    halves = [syncnorm.joinable(DistributedDataParallel(part)) for part in (whole[:3], whole[3:])]
+    halves = [DistributedDataParallel(part) for part in (whole[:3], whole[3:])]
     both = nn.Sequential(*halves)
     for lengths in EPOCHS:  # A finished rank shadows the models one after the other.
         with Join(halves):
@@ -113,18 +104,9 @@ def case_two_models_and_a_sharded_optimiser(job):
             sgd(reference).step(), reference.zero_grad()
     assert_same_state(whole, reference)
 
-    model, reference = joinable_net(job), conv_net(job.device)
-    settings = {"lr": 0.05, "momentum": 0.9}
-    sharded = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, **settings)
-    theirs = torch.optim.SGD(reference.parameters(), **settings)
-    for lengths in [[2, 2, 2], *EPOCHS]:
-        run_epoch(job, model, lengths[job.rank], Join([model, sharded]), sharded)
-        run_reference(job, reference, lengths, optimizer=theirs)
-    assert_same_state(model.module, reference)
-
 
 def case_teacher_outside_ddp_that_runs_first(job):
-    model, lengths = joinable_net(job), EPOCHS[0]
+    model, lengths = ddp_net(job), EPOCHS[0]
     teacher, reference = copy.deepcopy(model.module), conv_net(job.device)
 
     def call(x):
@@ -140,12 +122,22 @@ def case_teacher_outside_ddp_that_runs_first(job):
     assert_same_state(teacher, reference)
 
 
+def case_teacher_beside_a_model_without_norms_and_a_join_that_stops_all(job):
+    teacher = syncnorm.convert_sync_batchnorm(conv_net(job.device))
+    model = syncnorm.joinable(DistributedDataParallel(conv_net(job.device)[6]))
+    for stops_all in (False, True):
+        join = model.join(throw_on_early_termination=stops_all)
+        with pytest.raises(RuntimeError, match="exhausted") if stops_all else nullcontext():
+            run_epoch(job, model, 1 + job.rank, join, call=lambda x: model(teacher[:6](x).detach()))
+    assert teacher[1].num_batches_tracked == 1 + job.rank + min(2, 1 + job.rank)
+
+
 def case_subgroups(job):
     """Ranks 0 and 2 are one group, and rank 1 another."""
     teams, lengths = ([0, 2], [1]), [1, 2, 3]
     group = [dist.new_group(team) for team in teams][job.rank % 2]
     net = syncnorm.convert_sync_batchnorm(conv_net(job.device), group)
-    model = syncnorm.joinable(DistributedDataParallel(net, broadcast_buffers=False))
+    model = DistributedDataParallel(net, broadcast_buffers=False)
     run_epoch(job, model, lengths[job.rank])
     reference = conv_net(job.device)
     for step in range(3):
@@ -161,7 +153,7 @@ def case_subgroups(job):
 def case_each_setting_of_the_group(job):
     for setting in ("shared", "node", "3"):
         with world(job, setting):
-            check_epochs(job, joinable_net(job), [[0, 2, 1], [2, 1, 2]])
+            check_epochs(job, ddp_net(job), [[0, 2, 1], [2, 1, 2]])
 
 
 def case_patched_and_in_debug_mode(job):
@@ -182,7 +174,7 @@ def case_accelerate(job):
         pytest.skip("it wants a GPU for each rank")
     accelerator, model, reference = (
         accelerate.Accelerator(cpu=True),
-        joinable_net(job),
+        ddp_net(job),
         conv_net("cpu"),
     )
     accelerator.state.distributed_type = (
@@ -194,7 +186,7 @@ def case_accelerate(job):
 
 
 def case_error_inside_leaves_all_ranks_synchronised_afterwards(job):
-    model = joinable_net(job)
+    model = ddp_net(job)
     with pytest.raises(KeyError), model.join():
         raise KeyError
     parts = batches(job, 0)
@@ -206,13 +198,13 @@ def case_layer_with_ranks_outside_the_join_is_refused(job):
     pair = dist.new_group([0, 1])
     if job.rank < 2:
         with pytest.raises(RuntimeError, match="layer '1' is synchronised with ranks that are not"):
-            run_epoch(job, joinable_net(job, process_group=pair), 1)
+            run_epoch(job, ddp_net(job, process_group=pair), 1)
 
 
 def case_graph_that_holds_the_group_is_refused_on_every_rank(job):
     if job.device.type != "cuda":
         pytest.skip("needs a GPU")
-    model, x, graph = joinable_net(job), batches(job, 0)[job.rank], torch.cuda.CUDAGraph()
+    model, x, graph = ddp_net(job), batches(job, 0)[job.rank], torch.cuda.CUDAGraph()
     other = copy.deepcopy(model.module)
     other(x)
     if job.rank == 1:
@@ -225,9 +217,11 @@ def case_graph_that_holds_the_group_is_refused_on_every_rank(job):
 
 
 def case_rank_that_stops_answering_ends_the_others_within_the_timeout(job):
+    if job.device.type == "cuda" or torch.__version__ < "2.9":
+        pytest.skip("the finished rank waits in torch's own loop, whose timeout must be gloo's")
     with world(job):
-        model = joinable_net(job)
-        with pytest.raises((syncnorm.RankMismatchError, KeyError)) as raised, model.join():
+        model = ddp_net(job)
+        with pytest.raises((RuntimeError, KeyError)) as raised, model.join():
             loss_of(model(batches(job, 0)[job.rank])).backward()
             meet(job)
             set_timeout(dist.group.WORLD, timedelta(seconds=2))
@@ -235,7 +229,7 @@ def case_rank_that_stops_answering_ends_the_others_within_the_timeout(job):
                 raise KeyError
             if job.rank == 2:
                 model(batches(job, 1)[job.rank])
-        assert job.rank == 1 or "neither started its next step nor left within 2 s" in str(
+        assert job.rank != 2 or "did not reach the join's next step, or its end, within 2 s" in str(
             raised.value
         )
         del model, raised

@@ -8,23 +8,21 @@ from unittest import mock
 import psutil
 import torch
 from memory import host_memory
-from uneven_data import check_epochs, joinable_net, run_epoch
+from uneven_data import check_epochs, ddp_net, run_epoch
 from worlds import world
 
-from syncnorm._exchange import siblings
+from syncnorm._distributed import job as jobs
 
 
 def case_rank_0_has_no_batch_at_all_from_the_start(job):
-    check_epochs(job, joinable_net(job), [range(job.ranks), [2] * job.ranks])
+    check_epochs(job, ddp_net(job), [range(job.ranks), [2] * job.ranks])
 
 
 def case_random_lengths(job):
     generator = random.Random(job.ranks)
     for broadcasts in (True, False):
         epochs = [[generator.randrange(4) for _ in range(job.ranks)] for _ in range(4)]
-        check_epochs(
-            job, joinable_net(job, broadcast_buffers=broadcasts), [[1] * job.ranks, *epochs]
-        )
+        check_epochs(job, ddp_net(job, broadcast_buffers=broadcasts), [[1] * job.ranks, *epochs])
 
 
 def usage_after(job, model, generator, epochs):
@@ -36,7 +34,7 @@ def usage_after(job, model, generator, epochs):
 
 
 def check_flat(job, epochs, growth):
-    model, generator = joinable_net(job), random.Random(0)
+    model, generator = ddp_net(job), random.Random(0)
     seen = [usage_after(job, model, generator, count) for count in epochs]
     (threads, files, memory), (more_threads, more_files, more_memory) = seen
     assert more_threads <= threads and more_files <= files and more_memory < memory + growth, seen
@@ -44,12 +42,12 @@ def check_flat(job, epochs, growth):
 
 def case_groups_beyond_the_limit_are_ended(job):
     """NCCL does not give back all the host memory of a communicator, so that is not looked at."""
-    with world(job), mock.patch.object(siblings, "MOST_KEPT", 0):
+    with world(job), mock.patch.object(jobs, "MOST_KEPT", 0):
         check_flat(job, (4, 10), 5e6 if job.device.type == "cpu" else math.inf)
 
 
 def case_memory_threads_and_files_stay_flat(job):
-    model = joinable_net(job)
+    model = ddp_net(job)
     for lengths in itertools.product((0, 1), repeat=job.ranks):  # Each group is made.
         run_epoch(job, model, lengths[job.rank])
     check_flat(job, (5, 200 if job.device.type == "cpu" else 30), 5e6)

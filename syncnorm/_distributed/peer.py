@@ -5,20 +5,18 @@ import ctypes
 import socket
 import threading
 import weakref
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 
 from .._backend import cuda_backend
 from .._torch.distributed import communicator_getter
-from . import names
-from .ballot import Ballot, UnavailableError
+from . import binding
+from .ballot import Ballot
+from .errors import CAUSES, RankMismatchError, UnavailableError
 from .exchange import Exchange
 from .groups import Group
-from .stalls import CAUSES, RankMismatchError
-from .timeouts import timeout_of
-from .watchdog import Watch
 
 _TRIAL_SECONDS = 10  # The ranks have just met, so only a broken link takes this long.
 _MARGIN_SECONDS = 10  # The kernel outwaits the watchdog, which ends the job before it gives up.
@@ -26,24 +24,16 @@ _CLOSING_SECONDS = 2
 _MISMATCH, _TIMEOUT = 1, 2  # As the kernel numbers its faults.
 
 
-def decline(group: Group, exchange: str) -> None:
-    """For a rank that wants another exchange: one that wants this one must not wait for it."""
-    ballot = Ballot(group)
-    ballot.post("offer", {"objection": f"SYNCNORM_EXCHANGE is {exchange!r}"})
-    ballot.post("closed", True)
-
-
 class PeerExchange(Exchange):
     """Raises `UnavailableError` on all ranks of the group, or on none."""
 
     name = "peer"
 
-    def __init__(self, group: Group, device: int, watch: Watch) -> None:
-        super().__init__(group, device, watch)
+    def __init__(self, job: Any, group: Group, device: int, ballot: Ballot) -> None:
+        super().__init__(job, group, device)
         # It raises once the group is aborted or destroyed.
         self._check_group = communicator_getter(group) or int
-        _free_what_is_closed(0)
-        ballot = Ballot(group)
+        _Release.try_all()
         self._ranks = ballot.ranks
         self._error: str | None = None
         self._lock = threading.Lock()
@@ -56,12 +46,11 @@ class PeerExchange(Exchange):
             ballot.agree("open", lambda: port.open([bytes.fromhex(each) for _, each in offers]))
             ballot.agree("trial", self._try_out)
         except BaseException:
-            _release(ports, ballot)
+            _Release(ports, ballot)
             raise
         self._status = port.status
-        self.probe(timeout_of(group))
-        watch.probe = weakref.WeakMethod(self.probe)
-        weakref.finalize(self, _release, ports, ballot).atexit = False
+        self.probe(ballot.timeout)
+        weakref.finalize(self, _Release, ports, ballot).atexit = False
 
     def _offer(self, ballot: Ballot, device: int, ports: list[Any]) -> tuple[str, str]:
         backend = cuda_backend("exchange.peer")
@@ -69,7 +58,7 @@ class PeerExchange(Exchange):
             raise UnavailableError(f"the group has more than {backend.MOST_RANKS} ranks")
         if torch.cuda.is_current_stream_capturing():
             raise UnavailableError("the group's first use is inside the capture of a CUDA graph")
-        ports.append(backend.Port(device, ballot.rank))
+        ports.append(backend.Port(device, ballot.ranks.index(ballot.me)))
         return socket.gethostname(), ports[0].handle().hex()
 
     def _try_out(self) -> None:
@@ -98,8 +87,8 @@ class PeerExchange(Exchange):
         raise RankMismatchError(self._error)
 
     def probe(self, timeout: float) -> str:
-        """For the watchdog's thread. A kernel that has found a fault holds its stream until the
-        main thread is sure to raise, so that it cannot go on with the result."""
+        """A kernel that has found a fault holds its stream until the main thread is sure to raise,
+        so that it cannot go on with the result."""
         status = self._status
         status.limit = int((timeout + _MARGIN_SECONDS) * 1e9)
         if status.fault:
@@ -113,10 +102,10 @@ class PeerExchange(Exchange):
 
     def _describe_fault(self) -> str:
         status, me = self._status, self._ranks[self._port.rank]
-        place = names.describe(status.identity, status.mine & 255, status.mine >> 9)
+        place = binding.describe(status.identity, status.mine & 255, status.mine >> 9)
         other = f"rank {self._ranks[status.rank]}"
         if status.fault == _MISMATCH:
-            theirs = f"{names.DIRECTIONS[status.theirs & 255]}, {status.theirs >> 9} channels"
+            theirs = f"{binding.DIRECTIONS[status.theirs & 255]}, {status.theirs >> 9} channels"
             problem = f"{other} is at another collective ({theirs}).\n{CAUSES}"
         elif status.fault == _TIMEOUT:
             problem = f"{other} did not arrive in time.\n{CAUSES}"
@@ -140,26 +129,28 @@ def _raise_in_main_thread(message: str) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(error))
 
 
-_released: list[tuple[list[Any], Ballot]] = []
+class _Release:
+    """An inbox may be freed only once no other rank maps it, which may be after its job's end."""
 
+    waiting: ClassVar[list["_Release"]] = []
 
-def _release(ports: list[Any], ballot: Ballot) -> None:
-    _released.insert(0, (ports, ballot))
-    _free_what_is_closed(_CLOSING_SECONDS if ports else 0)
+    def __init__(self, ports: list[Any], ballot: Ballot) -> None:
+        self._ports, self._ballot, self._has_posted = ports, ballot, False
+        self.try_all()  # A wait for an older one would keep the other ranks waiting too.
+        self._try(_CLOSING_SECONDS)
 
+    @classmethod
+    def try_all(cls) -> None:
+        for _ in range(len(cls.waiting)):
+            cls.waiting.pop(0)._try(0)
 
-def _free_what_is_closed(patience: float) -> None:
-    """An inbox may be freed only once no other rank maps it. The rest wait for the next try.
-
-    Only the first is waited for: a wait for an older one would keep the other ranks waiting too.
-    """
-    for index in range(len(_released)):
-        ports, ballot = entry = _released.pop(0)
+    def _try(self, patience: float) -> None:
         with contextlib.suppress(RuntimeError):  # The store or the GPU is gone, as the job ends.
-            if all(port.close() for port in ports):
-                ballot.post("closed", True)
-                if not ports or ballot.has_everyone("closed", 0 if index else patience):
-                    for port in ports:
-                        port.free()
-                    continue
-            _released.append(entry)
+            if not self._has_posted and all(port.close() for port in self._ports):
+                self._has_posted = True
+                self._ballot.post("closed", None)
+            if self._ports and not self._ballot.has_everyone("closed", self._has_posted * patience):
+                return self.waiting.append(self)
+            self._ballot.leave("closed")
+            for port in self._ports:
+                port.free()

@@ -3,28 +3,24 @@
 Through torch, each call also makes a work object, events and a flight record.
 """
 
-import contextlib
 import ctypes
 import functools
 import os
-import weakref
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._torch import cuda
 from .._torch.distributed import communicator_getter, is_set, nccl_backend
-from .ballot import UnavailableError
+from .errors import UnavailableError
 from .exchange import Exchange
 from .groups import Group
-from .watchdog import Watch
 
 _FLOAT64, _SUM, _IN_PROGRESS = 8, 0, 7
 # torch does these around each call, so a job that asks for them must go through torch.
-_TORCH_FEATURES = "TORCH_NCCL_BLOCKING_WAIT", "TORCH_NCCL_NAN_CHECK", "TORCH_DIST_NAN_CHECK"
+_TORCH_FEATURES = "TORCH_NCCL_NAN_CHECK", "TORCH_DIST_NAN_CHECK"
 
 
 @functools.cache
@@ -46,10 +42,12 @@ def _library() -> Any:
 
 class NcclExchange(Exchange):
     name = "nccl"
-    _is_under_way = False  # Until then each call goes to `all_reduce`, which may need torch.
+    # The communicator of the last direct call. Asking torch for it waits, with the GIL, while one
+    # that does not block is busy. Until there is one, each call goes to `all_reduce`.
+    _last = 0
 
-    def __init__(self, group: Group, device: int, watch: Watch) -> None:
-        super().__init__(group, device, watch)
+    def __init__(self, job: Any, group: Group, device: int) -> None:
+        super().__init__(job, group, device)
         if nccl_backend(group) is None:
             raise UnavailableError("the group's backend is not a plain ProcessGroupNCCL")
         communicator = communicator_getter(group)
@@ -60,19 +58,18 @@ class NcclExchange(Exchange):
         # It is asked at each call, since it raises once the group is aborted or destroyed.
         self._communicator = communicator
         self._all_reduce = _library().ncclAllReduce
-        watch.find_failure = weakref.WeakMethod(self._failure)
 
-    def _failure(self) -> str:
-        """For the watchdog's thread. NCCL reports a fault of the network only if it is asked."""
+    def failure(self) -> str:
+        """NCCL reports a fault of the network only if it is asked. An abort ends the kernel, and so
+        closes the ticket, long before it frees the communicator."""
         state = c_int()
-        with contextlib.suppress(RuntimeError), torch.cuda.device(self.device):  # Aborted.
-            if communicator := self._is_under_way and self._communicator():
-                _library().ncclCommGetAsyncError(c_void_p(communicator), byref(state))
+        if self._last:
+            _library().ncclCommGetAsyncError(c_void_p(self._last), byref(state))
         is_well = state.value in (0, _IN_PROGRESS)
         return "" if is_well else _library().ncclGetErrorString(state).decode()
 
     def open(self) -> tuple[int, int, int]:
-        return self.slot(), self._address, self._communicator() if self._is_under_way else 0
+        return self.slot(), self._address, self._last and self._communicator()
 
     @functools.cached_property
     def _address(self) -> int:
@@ -82,7 +79,7 @@ class NcclExchange(Exchange):
         communicator = self._communicator()
         if not communicator:  # torch's first call on this device makes it.
             return super().all_reduce(sums, direction, identity)
-        self._is_under_way = True
+        self._last = communicator
         at, stream = sums.data_ptr(), cuda.current_stream(self.device)
         if result := self._all_reduce(at, at, sums.numel(), _FLOAT64, _SUM, communicator, stream):
             self.finish(result)
@@ -93,7 +90,7 @@ class NcclExchange(Exchange):
         state = c_int(result)
         while state.value == _IN_PROGRESS:
             os.sched_yield()
-            failure = _library().ncclCommGetAsyncError(c_void_p(self._communicator()), byref(state))
+            failure = _library().ncclCommGetAsyncError(c_void_p(self._last), byref(state))
             state.value = failure or state.value
         if state.value:
             reason = _library().ncclGetErrorString(state).decode()

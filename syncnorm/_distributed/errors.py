@@ -1,10 +1,12 @@
-"""What every message about ranks that are out of step has in common."""
+"""The errors between ranks, and what their messages have in common."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
+
+from .binding import describe
 
 CAUSES = """\
 The usual causes:
@@ -12,8 +14,8 @@ The usual causes:
 or run a copy of the model, without its DDP wrapper, inside `with syncnorm.local(copy):`.
 - The ranks take different branches, or drop layers at random. Run each layer on every rank, on an \
 empty batch if need be.
-- One rank has run out of data. Train inside `with syncnorm.joinable(ddp).join():`, or stop all \
-ranks with DDP.join(throw_on_early_termination=True).
+- One rank has run out of data. Train inside `with ddp.join():`, or stop all ranks with \
+ddp.join(throw_on_early_termination=True).
 - One rank is in eval mode while the others train.
 - One rank skips backward, as after a loss that is not finite. Skip it on all ranks or on none.
 - A rank is slower than the timeout allows, or has died.
@@ -27,13 +29,18 @@ class RankMismatchError(RuntimeError):
     __module__ = "syncnorm"
 
 
+class UnavailableError(Exception):
+    """Why an exchange or a group cannot be had."""
+
+
 @contextmanager
-def explained(place: Callable[[], str]) -> Iterator[None]:
+def explained(identity: int, direction: int, channels: int) -> Iterator[None]:
     """Where the host itself waits for the other ranks, torch's error gains the layer and the
     causes. It keeps its class."""
     try:
         yield
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or _OF_GLOO.search(str(error)):
-            error.args = (f"syncnorm: the exchange at {place()} has failed: {error}\n{CAUSES}",)
+            place = describe(identity, direction, channels)
+            error.args = (f"syncnorm: the exchange at {place} has failed: {error}\n{CAUSES}",)
         raise

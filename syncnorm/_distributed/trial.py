@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .ballot import UnavailableError
-from .choice import set_up
+from .errors import UnavailableError
 from .exchange import FORWARD
 from .groups import CPU, Group
+from .job import job_of
 
 CHANNELS = 256
 _WIDTHS = 3, 129, 513, 4097, 9001
@@ -20,7 +20,7 @@ _BATCH = 20
 
 def run(group: Group, device: torch.device, name: str) -> tuple[float, int]:
     """The seconds that a call takes on the slowest rank, and the number of sums verified."""
-    exchange = set_up(group, CPU if device.type == "cpu" else device.index, name)
+    exchange = job_of(group).set_up(group, CPU if device.type == "cpu" else device.index, name)
     if _largest(group, device, exchange.name != name):
         raise UnavailableError(exchange.obstacle or "another rank cannot use it")
     verified = _verify(group, device, lambda sums: exchange.all_reduce_alone(sums, FORWARD, 0))

@@ -1,4 +1,4 @@
-"""Which group a layer asks for. `members` finds the one that then carries its sums."""
+"""Which group a layer asks for. Its `Job` finds the one that then carries its sums."""
 
 from typing import Any, TypeAlias
 
@@ -54,12 +54,8 @@ def name_of(asked: Asked) -> str:
     return asked if isinstance(asked, str) else asked.group_name
 
 
-def alias(asked: Asked, device: int) -> str:
-    return f"syncnorm@{device}@{name_of(asked)}"
-
-
 def named(name: str) -> Asked:
-    """Undoes `name_of` and `alias`."""
+    """Undoes `name_of`. An alias has the name after its last @."""
     name = name.rpartition("@")[2]
     return DEFAULT if name == DEFAULT else group_named(name)
 

@@ -1,0 +1,154 @@
+"""What is known of a layer beyond its own attributes, above all its name on every rank."""
+
+import contextlib
+import functools
+import gc
+import weakref
+import zlib
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._torch.ddp import running_ddp
+from .._torch.distributed import sharded_modules
+from .._torch.modules import BatchNormBase, tables
+
+# As the kernels number them.
+DIRECTIONS = "closed", "forward", "backward", "double backward", "in DDP's broadcast ahead of it"
+# A call's *identity* has its layer in the low 25 bits: `NAMED` and a hash of the name, or else a
+# hash of a tensor's address, by which a fault finds the layer. `mismatch.py` has the other bits.
+NAMED, TAGS, _ADDRESSES = 1 << 24, (1 << 20) - 1, (1 << 24) - 3
+_WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+
+classes: set[type] = set()  # Of the layers that run on our code: torch's own is one under `patch`.
+
+
+class Binding:
+    """It is kept beside the layer, so copies and pickles of torch's own layers show no trace."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = weakref.ref(layer, functools.partial(_bindings.pop, id(layer)))
+        self.name: str | None = None
+        self.is_wrapped = False  # The name is from DDP or FSDP, and no conversion changes it.
+        self.notes: dict[str, Any] = {}  # Fusion's, for one of torch's layers.
+
+
+_bindings: dict[int, Binding] = {}  # By the layer's id.
+# A name cannot be part of a graph, or torch.compile would make one for each layer. So a graph's
+# calls find theirs by a tensor's id. It is empty until one asks.
+_by_tensor: dict[int, Binding | None] = {}
+_by_tag: dict[int, set[str]] = {}
+
+
+def binding_of(layer: nn.Module) -> Binding:
+    return _bindings.get(id(layer)) or _bindings.setdefault(id(layer), Binding(layer))
+
+
+def layers_of(model: nn.Module) -> dict[str, Any]:
+    """Its synchronised batch norms, by name."""
+    kinds = tuple(classes)
+    return {name: each for name, each in model.named_modules() if isinstance(each, kinds)}
+
+
+def _unwrapped(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def bind(layers: dict[str, Any], is_wrapped: bool = False) -> None:
+    """Names layers by their paths, in a model that all ranks convert or wrap alike."""
+    for path, layer in layers.items():
+        if (name := _unwrapped(path)) and (is_wrapped or not binding_of(layer).is_wrapped):
+            binding_of(layer).name, binding_of(layer).is_wrapped = name, is_wrapped
+    forget_tensors()
+
+
+def _bind_unseen_wraps() -> None:
+    """FSDP2 wraps without a hook that we could see, and so does a DDP from before our import."""
+    for model in filter(None, [running_ddp(), *reversed(sharded_modules())]):
+        layers = layers_of(model).items()
+        bind({path: each for path, each in layers if not known_name(each)}, is_wrapped=True)
+
+
+def known_name(layer: nn.Module) -> str | None:
+    return getattr(_bindings.get(id(layer)), "name", None)
+
+
+def name_of(layer: nn.Module) -> str | None:
+    """For a synchronised call."""
+    if id(layer) not in _bindings:
+        _bind_unseen_wraps()
+    return binding_of(layer).name
+
+
+def forget_tensors() -> None:
+    _by_tensor.clear()
+
+
+def name_by_tensor(tensor: Tensor | None) -> str | None:
+    """Of the one layer that has this weight or running mean."""
+    if not _by_tensor:
+        _bind_unseen_wraps()
+        _by_tensor[id(None)] = None
+        for each in [*_bindings.values()]:
+            for key in map(id, _own_tensors(each.layer())):
+                _by_tensor[key] = None if key in _by_tensor else each
+    if (binding := _by_tensor.get(id(tensor))) is None:
+        return None
+    weight, mean = _own_tensors(binding.layer())
+    return binding.name if tensor is weight or tensor is mean else None
+
+
+def _own_tensors(layer: Any) -> tuple[Any, Any]:
+    parameters, buffers = tables(layer)
+    return parameters.get("weight"), buffers.get("running_mean")
+
+
+@functools.cache
+def tag(name: str | None) -> int:
+    """The identity of a layer with that name, or 0."""
+    if not name:
+        return 0
+    identity = NAMED | 1 + zlib.crc32(name.encode()) % TAGS
+    _by_tag.setdefault(identity, set()).add(name)
+    return identity
+
+
+def identify(name: str | None, tensor: Tensor | None) -> int:
+    try:
+        return tag(name) or (0 if tensor is None else tensor.data_ptr() % _ADDRESSES)
+    except RuntimeError:  # It has no memory, which the gate will say.
+        return 0
+
+
+def search_heap() -> dict[nn.Module, str]:
+    """Each batch norm's longest path in any module. That takes a tenth of a second, and may differ
+    between ranks, so it serves only messages and debug mode."""
+    paths: dict[nn.Module, str] = {}
+    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # It may be half built.
+            for path, each in module.named_modules():
+                if isinstance(each, BatchNormBase):
+                    paths[each] = max(_unwrapped(path), paths.get(each, ""), key=len)
+    return paths
+
+
+def _is_at(layer: nn.Module, address: int, channels: int) -> bool:
+    weight, mean = _own_tensors(layer)
+    is_own = address in (identify(None, weight), identify(None, mean) or None)
+    return is_own and vars(layer).get("num_features") == channels
+
+
+def called(*names: str | None) -> str:
+    known = sorted({*filter(None, names)})
+    return f"layer {' or '.join(map(repr, known))}" if known else "an unnamed layer"
+
+
+def tagged(identity: int) -> set[str]:
+    return _by_tag.get(identity % (2 * NAMED), set())
+
+
+def describe(identity: int, direction: int, channels: int) -> str:
+    names = tagged(identity) or {
+        path for layer, path in search_heap().items() if _is_at(layer, identity % NAMED, channels)
+    }
+    return f"{called(*names)}, {DIRECTIONS[direction]}, {channels} channels"

@@ -1,0 +1,121 @@
+"""Sees DDP and FSDP wrap a model, and takes part in the steps of a DDP model that has our layers.
+
+It sets attributes on that one object. torch's class stays as it is.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from .._torch import ddp as private
+from .._torch.distributed import is_fsdp1
+from . import binding, errors, join
+from .exchange import BROADCAST, Exchange
+from .job import job_of
+
+_OVERRIDES = "join_hook", "__reduce_ex__", private.START_OF_FORWARD
+# Every DDP model, as conversion or `patch` may yet give it our layers; and whether `joinable` has.
+_seen: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
+
+
+def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "module" and isinstance(parent, DistributedDataParallel) and child is not None:
+        review(parent, child)
+    elif is_fsdp1(parent) and child is not None:
+        binding.bind(binding.layers_of(child), is_wrapped=True)
+
+
+register_module_module_registration_hook(_on_registration)
+
+
+def review(ddp: Any, model: nn.Module | None = None, is_asked: bool = False) -> None:
+    """Watches it if it has our layers, and else leaves it as torch has made it. Without a
+    `model`, one that has been seen before needs no new look."""
+    if model is None and ddp in _seen:
+        return
+    _seen[ddp] = is_asked or _seen.get(ddp, False)
+    layers = binding.layers_of(ddp.module if model is None else model)
+    if ddp.process_group.size() > 1:
+        binding.bind(layers, is_wrapped=True)
+    steps = getattr(vars(ddp).get("join_hook"), "__self__", None)
+    if (layers or _seen[ddp]) and not isinstance(steps, _Steps):
+        _Steps(ddp)
+    elif not (layers or _seen[ddp]) and isinstance(steps, _Steps):
+        steps.withdraw()
+
+
+def review_all() -> None:
+    """After a change to which layers run on our code."""
+    for ddp in [each for each in _seen if hasattr(each, "reducer")]:  # Or its constructor failed.
+        review(ddp, ddp.module)
+
+
+def restore(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Copies and pickles of a DDP model with layers of our own class name this function."""
+    _Steps(ddp := make(*arguments))
+    return ddp
+
+
+class _Steps:
+    """It holds the model weakly, so that `del` still frees DDP's reducer at once."""
+
+    def __init__(self, ddp: Any) -> None:
+        self._ddp: Any = weakref.ref(ddp)
+        self._held: list[Any] | None = None
+        self._tickets: Exchange | None = None
+        overrides = self.join_hook, self.reduce, self.start_forward
+        vars(ddp).update(zip(_OVERRIDES, overrides, strict=True))
+        if private.is_traced_whole(ddp):
+            del vars(ddp)[private.START_OF_FORWARD]
+
+    def withdraw(self) -> None:
+        private.run_first(self._held or [])
+        for name in _OVERRIDES:
+            vars(self._ddp()).pop(name, None)
+
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        ddp = self._ddp()
+        cls: Any = type(ddp)
+        make, arguments, state, *rest = cls.__reduce_ex__(ddp, protocol)
+        state = {name: value for name, value in state.items() if name not in _OVERRIDES}
+        if all(isinstance(each, nn.SyncBatchNorm) for each in binding.layers_of(ddp).values()):
+            return make, arguments, state, *rest
+        return restore, (make, arguments), state, *rest
+
+    def join_hook(self, **options: Any) -> Any:
+        ddp = self._ddp()
+        return join.take_next_join(ddp, type(ddp).join_hook(ddp, **options))
+
+    @private.unseen
+    def start_forward(self, /, *inputs: Any, **named: Any) -> Any:
+        """A step begins here, so in a join this holds the roll call. A rank that is missing stalls
+        DDP's broadcast of buffers before any layer has run, so that gets a ticket too."""
+        ddp = self._ddp()
+        start, job = getattr(type(ddp), private.START_OF_FORWARD), job_of(ddp.process_group)
+        if job.world.roll is not None:
+            job.world.roll.call()
+        self._hold_buckets(ddp)
+        if not ddp.will_sync_module_buffers():
+            return start(ddp, *inputs, **named)
+        if self._tickets is None or self._tickets.job is not job:
+            device = ddp.modules_buffers[0].get_device()
+            self._tickets = job.watched(Exchange(job, job.group, device))
+            first = next(iter(binding.layers_of(ddp.module).values()), None)
+            name, channels = (first and binding.name_of(first)), getattr(first, "num_features", 0)
+            self._place = binding.tag(name), BROADCAST, channels
+        with self._tickets.ticket(*self._place), errors.explained(*self._place):
+            return start(ddp, *inputs, **named)
+
+    def _hold_buckets(self, ddp: Any) -> None:
+        """A rank that skips a parameter starts its bucket earlier than the others do. On one
+        communicator, that pairs it with a layer. On two, they deadlock as soon as that rank waits
+        for its GPU, as it does to load a kernel or free memory. So where parameters may be skipped,
+        no bucket starts until the rest of backward has been issued."""
+        may_skip = ddp.find_unused_parameters and not ddp.static_graph
+        if may_skip and self._held is None and torch.is_grad_enabled():
+            self._held = private.run_last(ddp.parameters())

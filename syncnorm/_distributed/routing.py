@@ -1,0 +1,92 @@
+"""Finds the exchange and the identity of a call, eagerly and from a compiled graph."""
+
+import itertools
+import weakref
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+
+from .._torch import distributed
+from .._torch.ddp import running_ddp
+from .._torch.tensors import is_wrapper
+from . import binding, ddp, debug, groups
+from .exchange import FORWARD, Exchange
+from .groups import DEFAULT, Asked
+from .job import job_of, jobs
+from .mismatch import NEEDS
+
+_jobs = jobs.data  # type: ignore[attr-defined]
+_serials = itertools.count()
+
+
+def known_exchange(asked: Asked, device: int) -> Exchange | None:
+    """None if `begin` has something to do first."""
+    is_default = asked is DEFAULT
+    job = _jobs.get(weakref.ref(groups.parent(asked) if is_default else asked))
+    if job is None or debug.watcher is not None:
+        return None
+    if (roll := job.world.roll) is None:
+        return job.exchanges.get((is_default, device))
+    return None if roll.is_due() else roll.exchanges.get(job, {}).get((is_default, device))
+
+
+def exchange_of(asked: Asked, device: int, name: str | None = None) -> Exchange:
+    """If it has yet to be set up, that takes all of its ranks. `name` is the layer's."""
+    return job_of(groups.parent(asked)).exchange(isinstance(asked, str), device, name)
+
+
+def begin(asked: Asked, device: int, name: str | None, channels: int) -> Exchange:
+    """Once for each forward, after its checks: the roll call, and debug mode's meeting."""
+    if exchange := known_exchange(asked, device):
+        return exchange
+    job = job_of(group := groups.parent(asked))
+    if (running := running_ddp()) is not None:
+        ddp.review(running)
+    if (roll := job.world.roll) is not None and roll.is_due():
+        roll.call()
+    if (watcher := debug.watcher) is None:
+        return exchange_of(asked, device, name)
+    # Where all of its ranks take part, they meet in the user's group, as DDP's own do.
+    if (roll and roll.absent) or len(job.ranks(isinstance(asked, str), name)) < group.size():
+        group = exchange_of(asked, device, name).group
+    watcher.meet_at(group, name, FORWARD, channels)
+    return debug.Meeting(exchange_of(asked, device, name), group, name)
+
+
+def link(exchange: Exchange, name: str | None, inputs: Any) -> tuple[Exchange, int]:
+    """The exchange and the identity for an eager call with these `Inputs`."""
+    own = binding.tag(name) or binding.identify(None, inputs[1 if inputs[5] is None else 5])
+    identity = exchange.bits | own
+    if not is_grad_enabled():
+        return exchange, identity
+    if inputs[0].requires_grad or is_wrapper(inputs[0]):
+        return exchange, identity | NEEDS
+    if any(each is not None and each.requires_grad for each in inputs[1:4]):
+        return exchange.without_input_gradient(identity)
+    return exchange, identity
+
+
+class TracedExchange(Exchange):
+    """By ops that a tracer can see. torch runs them, and its own watchdog sees them.
+
+    A graph names an alias, which `aim` points at the real group each time that the graph runs. So
+    tracing needs no other rank, and a graph stays right when ranks leave a join. A backward that
+    may need no collective has an alias to itself, which can point at no rank at all.
+    """
+
+    def __init__(self, asked: Asked, device: int, may_skip: bool) -> None:
+        self._group = weakref.ref(groups.parent(asked))
+        self.alias = f"syncnorm@{device}@{groups.name_of(asked)}"
+        self.backward_alias = f"{next(_serials)}@{self.alias}" if may_skip else self.alias
+
+    def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
+        alias = self.alias if direction == FORWARD else self.backward_alias
+        distributed.reserve_name(alias, self.group)
+        return distributed.traceable_all_reduce(sums, alias)
+
+
+def aim(alias: str, exchange: Exchange | None) -> None:
+    if exchange is not None:
+        exchange.slot()  # It looks for a mismatch, and notes a capture.
+        distributed.follow_timeout(exchange.group, exchange.job.group)
+    distributed.point_name(alias, exchange and exchange.group)

@@ -1,1 +1,0 @@
-"""All that crosses ranks."""
