@@ -6,12 +6,12 @@ The public interface is what this module and `syncnorm.functional` export, and t
 
 from . import functional
 from ._batch_norm.module import SyncBatchNorm
+from ._distributed.ddp import joinable
+from ._distributed.debug import debug
 from ._distributed.errors import RankMismatchError
 from ._fuse import fuse_activations, fusion_report
 from ._layer_norm.module import FusedDropoutResidualLayerNorm
 from ._models.convert import convert_sync_batchnorm, revert_sync_batchnorm
-from ._models.debug import debug
-from ._models.joinable import joinable
 from ._models.layer_norms import convert_layer_norm, revert_layer_norm
 from ._models.local import local
 from ._models.masked import masked

@@ -11,11 +11,11 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
 from .._torch.distributed import store_of
 from . import groups
-from .errors import CAUSES, RankMismatchError, UnavailableError
+from .errors import UnavailableError, out_of_step
 from .groups import Group
 
 _LONGEST_PAUSE = 0.05  # Seconds between looks: load on the store against delay.
@@ -61,42 +61,30 @@ class Ballot:
     ) -> None:
         self.store, self.timeout, self._place = store_of(group), timeout, place
         self.ranks, self.me = [*(ranks or groups.ranks(group))], groups.ranks(group)[group.rank()]
-        self.name, self._while_waiting = f"syncnorm-{os.urandom(8).hex()}", while_waiting
-        door = f"syncnorm/{topic}/{zlib.crc32(repr(self.ranks).encode())}"
-        try:
-            self._lead(door) if self.me == self.ranks[0] else self._follow(door)
-        except groups.STORE_ERRORS:
-            self._give_up("begin")
-        self.gather("begin", True)
+        self.name, store = f"syncnorm-{os.urandom(8).hex()}", self.store
+        door, keys = f"syncnorm/{topic}/{zlib.crc32(repr(self.ranks).encode())}", set[str]()
 
-    def _follow(self, door: str) -> None:
-        """A reply to this rank's random name cannot be from an earlier job."""
-        self.store.set(f"{door}/{self.me}", self.name)
-        if not wait_until(lambda: self._has(self.name), self.timeout):
-            self._raise_for([self.ranks[0]])
-        self.name = self.store.get(self.name).decode()
-        self.store.set(f"{self.name}/{self.me}", "")
+        # Each rank calls the first by its own random name, and gets that one's as the reply, which
+        # so cannot be from an earlier job.
+        def missing() -> list[int]:
+            while_waiting()
+            if self.me != self.ranks[0]:
+                return [] if store.check([self.name]) else self.ranks[:1]
+            late = sorted({*self.ranks[1:]} - {*self.said("begin")})
+            for key in [f"{door}/{rank}" for rank in late if store.check([f"{door}/{rank}"])]:
+                store.set(caller := store.get(key).decode(), self.name)
+                keys.update([key, caller])
+            return late
 
-    def _lead(self, door: str) -> None:
-        """The first rank gives its name to each caller, until all have answered under it."""
-        store, missing, keys = self.store, self.ranks[1:], set()
-
-        def serve() -> bool:
-            missing[:] = [rank for rank in missing if not store.check([f"{self.name}/{rank}"])]
-            for rank in missing:
-                if self._has(key := f"{door}/{rank}"):
-                    store.set(caller := store.get(key).decode(), self.name)
-                    keys.update([key, caller, f"{self.name}/{rank}"])
-            return not missing
-
-        if not wait_until(serve, self.timeout):
-            self._raise_for(missing)
+        if self.me != self.ranks[0]:
+            store.set(f"{door}/{self.me}", self.name)
+        if not wait_until(lambda: not missing(), timeout):
+            raise self._error(missing())
+        if self.me != self.ranks[0]:
+            self.name = store.get(self.name).decode()
         for key in keys:
             store.delete_key(key)
-
-    def _has(self, key: str) -> bool:
-        self._while_waiting()
-        return self.store.check([key])
+        self.gather("begin", True)
 
     def _keys(self, step: object) -> list[str]:
         return [f"{self.name}/{step}/{key}" for key in ("said", "posted", "all", "read")]
@@ -117,8 +105,6 @@ class Ballot:
 
     def has_everyone(self, step: object, seconds: float) -> bool:
         with contextlib.suppress(RuntimeError):
-            if not seconds:
-                return bool(self.store.check([self._keys(step)[2]]))
             self.store.wait([self._keys(step)[2]], timedelta(seconds=seconds))
             return True
         return False
@@ -132,7 +118,8 @@ class Ballot:
     def gather(self, step: object, message: Any) -> dict[int, Any]:
         self.post(step, message)
         if not self.has_everyone(step, self.timeout):
-            self._give_up(step, knows_who=message is not None)
+            late = sorted({*self.ranks[step == "begin" :]} - {*self.said(step)})  # The first waits.
+            raise self._error([] if message is None else late)
         messages = self.said(step)
         self.leave(step)
         return messages
@@ -144,18 +131,6 @@ class Ballot:
             raise UnavailableError(objection)
         return [outcomes[rank]["result"] for rank in self.ranks]
 
-    def _give_up(self, step: object, knows_who: bool = True) -> NoReturn:
-        try:
-            missing = sorted({*self.ranks} - {*self.said(step)})
-        except groups.STORE_ERRORS:
-            self._raise(f"at {self._place}, the rank that hosts the store has exited")
-        if step == "begin":  # The first rank posts last.
-            missing = [rank for rank in missing if rank != self.ranks[0]] or missing
-        self._raise_for(missing if knows_who else [])
-
-    def _raise_for(self, missing: list[int]) -> NoReturn:
-        who = f"rank(s) {missing}" if missing else "a rank"
-        self._raise(f"{who} did not reach {self._place} within {self.timeout:g} s")
-
-    def _raise(self, problem: str) -> NoReturn:
-        raise RankMismatchError(f"syncnorm, on rank {self.me}: {problem}.\n{CAUSES}")
+    def _error(self, late: list[int]) -> Exception:
+        who = f"rank(s) {late}" if late else "a rank"
+        return out_of_step(self.me, f"{who} did not reach {self._place} within {self.timeout:g} s.")

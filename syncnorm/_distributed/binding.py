@@ -37,6 +37,7 @@ _bindings: dict[int, Binding] = {}  # By the layer's id.
 # A name cannot be part of a graph, or torch.compile would make one for each layer. So a graph's
 # calls find theirs by a tensor's id. It is empty until one asks.
 _by_tensor: dict[int, Binding | None] = {}
+forget_tensors = _by_tensor.clear
 _by_tag: dict[int, set[str]] = {}
 
 
@@ -78,10 +79,6 @@ def name_of(layer: nn.Module) -> str | None:
     if id(layer) not in _bindings:
         _bind_unseen_wraps()
     return binding_of(layer).name
-
-
-def forget_tensors() -> None:
-    _by_tensor.clear()
 
 
 def name_by_tensor(tensor: Tensor | None) -> str | None:
@@ -132,12 +129,6 @@ def search_heap() -> dict[nn.Module, str]:
     return paths
 
 
-def _is_at(layer: nn.Module, address: int, channels: int) -> bool:
-    weight, mean = _own_tensors(layer)
-    is_own = address in (identify(None, weight), identify(None, mean) or None)
-    return is_own and vars(layer).get("num_features") == channels
-
-
 def called(*names: str | None) -> str:
     known = sorted({*filter(None, names)})
     return f"layer {' or '.join(map(repr, known))}" if known else "an unnamed layer"
@@ -148,7 +139,9 @@ def tagged(identity: int) -> set[str]:
 
 
 def describe(identity: int, direction: int, channels: int) -> str:
-    names = tagged(identity) or {
-        path for layer, path in search_heap().items() if _is_at(layer, identity % NAMED, channels)
-    }
+    names = {*tagged(identity)}
+    for layer, path in ({} if names else search_heap()).items():
+        weight, mean = (identify(None, each) for each in _own_tensors(layer))
+        if identity % NAMED in (weight, mean or None) and layer.num_features == channels:
+            names.add(path)
     return f"{called(*names)}, {DIRECTIONS[direction]}, {channels} channels"

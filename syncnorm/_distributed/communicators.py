@@ -1,6 +1,9 @@
 """Makes and ends our own process groups, each beside one of the user's. Only members take part."""
 
+import contextlib
+import functools
 import threading
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -34,11 +37,8 @@ def make(parent: Group, ballot: Ballot, device: int) -> Group:
     """
     made: list[Group] = []
     mine: dict[str, Any] = {}
-    thread = threading.Thread(
-        target=lambda: mine.update(outcome(lambda: _connect(parent, ballot, device, made))),
-        name=__name__,
-        daemon=True,
-    )
+    attempt = functools.partial(_connect, parent, ballot, device, made)
+    thread = threading.Thread(target=lambda: mine.update(outcome(attempt)), daemon=True)
     ballot.store = ballot.store.clone()  # A thread that waits in one keeps all others out.
     with distributed.next_group_named(ballot.name, thread):
         thread.start()
@@ -57,6 +57,9 @@ def make(parent: Group, ballot: Ballot, device: int) -> Group:
         )
     for group in made:
         end(group)
+    if len(ballot.ranks) == parent.size():
+        deed = "the layers share the default group, and so wait behind DDP's buckets"
+        warnings.warn(f"{deed}, as syncnorm cannot make their own: {objection}", stacklevel=1)
     raise UnavailableError(objection)
 
 
@@ -72,8 +75,9 @@ def _connect(parent: Group, ballot: Ballot, device: int, made: list[Group]) -> N
             dist.all_reduce(torch.zeros(1, dtype=torch.float64, device="cuda"), group=made[0])
 
 
-def end(group: Group) -> None:
-    """Without waiting for its other members, so none may have work on it."""
-    if distributed.store_of(group) is not None:
-        group.abort()
-        dist.destroy_process_group(group)
+def end(group: Any) -> None:
+    """Ends it, or an exchange's, without waiting for other members. So none may have work on it."""
+    with contextlib.suppress(RuntimeError):  # It has gone with the default group.
+        if distributed.store_of(group := getattr(group, "group", group)) is not None:
+            group.abort()
+            dist.destroy_process_group(group)

@@ -5,19 +5,22 @@ It sets attributes on that one object. torch's class stays as it is.
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._torch import ddp as private
-from .._torch.distributed import is_fsdp1
-from . import binding, errors, join
+from .._torch.calls import uncompiled
+from . import binding, debug, errors, join
 from .exchange import BROADCAST, Exchange
+from .groups import CPU
 from .job import job_of
 
+_Model = TypeVar("_Model", bound=nn.Module)
 _OVERRIDES = "join_hook", "__reduce_ex__", private.START_OF_FORWARD
 # Every DDP model, as conversion or `patch` may yet give it our layers; and whether `joinable` has.
 _seen: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
@@ -26,7 +29,7 @@ _seen: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name == "module" and isinstance(parent, DistributedDataParallel) and child is not None:
         review(parent, child)
-    elif is_fsdp1(parent) and child is not None:
+    elif name == private.FSDP_CHILD and child is not None:
         binding.bind(binding.layers_of(child), is_wrapped=True)
 
 
@@ -55,6 +58,19 @@ def review_all() -> None:
         review(ddp, ddp.module)
 
 
+def joinable(ddp: _Model) -> _Model:
+    """Makes `ddp.join()`, and any `Join` that lists `ddp`, train on every batch. Returns `ddp`.
+
+    That is done for you, unless the synchronised layers are all outside it, as in a teacher.
+    """
+    if not isinstance(model := uncompiled(ddp), DistributedDataParallel):
+        raise TypeError(f"ddp must be a DistributedDataParallel, not {type(model).__name__}")
+    if problem := join.unpatched_layer(model.module):
+        raise ValueError(problem)
+    review(model, model.module, is_asked=True)
+    return ddp
+
+
 def restore(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """Copies and pickles of a DDP model with layers of our own class name this function."""
     _Steps(ddp := make(*arguments))
@@ -69,12 +85,11 @@ class _Steps:
         self._held: list[Any] | None = None
         self._tickets: Exchange | None = None
         overrides = self.join_hook, self.reduce, self.start_forward
-        vars(ddp).update(zip(_OVERRIDES, overrides, strict=True))
-        if private.is_traced_whole(ddp):
-            del vars(ddp)[private.START_OF_FORWARD]
+        names = _OVERRIDES[:2] if private.is_traced_whole(ddp) else _OVERRIDES
+        vars(ddp).update(zip(names, overrides, strict=False))
 
     def withdraw(self) -> None:
-        private.run_first(self._held or [])
+        private.number(self._held or [], private.FIRST)
         for name in _OVERRIDES:
             vars(self._ddp()).pop(name, None)
 
@@ -104,10 +119,15 @@ class _Steps:
             return start(ddp, *inputs, **named)
         if self._tickets is None or self._tickets.job is not job:
             device = ddp.modules_buffers[0].get_device()
-            self._tickets = job.watched(Exchange(job, job.group, device))
+            self._tickets = Exchange(job, job.group, device)
+            if device != CPU:
+                job.watchdog.watch(self._tickets)
             first = next(iter(binding.layers_of(ddp.module).values()), None)
             name, channels = (first and binding.name_of(first)), getattr(first, "num_features", 0)
             self._place = binding.tag(name), BROADCAST, channels
+        if debug.watcher is not None and job.world.roll is None:
+            first = binding.called(*binding.tagged(self._place[0]))
+            debug.watcher.meet(job.group, f"DDP's buffer broadcast, ahead of {first}, forward")
         with self._tickets.ticket(*self._place), errors.explained(*self._place):
             return start(ddp, *inputs, **named)
 
@@ -118,4 +138,5 @@ class _Steps:
         no bucket starts until the rest of backward has been issued."""
         may_skip = ddp.find_unused_parameters and not ddp.static_graph
         if may_skip and self._held is None and torch.is_grad_enabled():
-            self._held = private.run_last(ddp.parameters())
+            self._held = [get_gradient_edge(p).node for p in ddp.parameters() if p.requires_grad]
+            private.number(self._held, private.LAST)

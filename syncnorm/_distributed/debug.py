@@ -4,143 +4,120 @@ Each rank has two keys in the group's store until the job ends. It uses them in 
 be two meetings ahead of another.
 """
 
+import contextlib
 import json
 import warnings
 import weakref
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _settings
 from .._checks import LARGEST, check_number
 from .._torch.distributed import store_of
 from . import binding, groups
 from .ballot import wait_until
-from .errors import CAUSES, RankMismatchError
-from .exchange import FORWARD, Detour, Exchange
+from .errors import out_of_step
 from .groups import Group
-from .job import job_of
+from .job import Job, job_of
 
 DEFAULT_TIMEOUT = 30.0
 RUNS_EAGERLY = "syncnorm's debug mode runs eagerly"
 
 
-class _Entry(NamedTuple):
-    meeting: int
-    place: str
-    gave_up: bool = False
+def _read(job: Job, number: int) -> list[str | None]:
+    """What each member has said at that meeting, if it has been there."""
+    store = store_of(job.group)
+    keys = [f"syncnorm/{member}/{number % 2}" for member in range(job.group.size())]
+    is_whole = store.check(keys)
+    values = (
+        store.multi_get(keys) if is_whole else [store.check([k]) and store.get(k) for k in keys]
+    )
+    entries = [json.loads(value or "[null, null]") for value in values]
+    return [state if meeting == number else None for meeting, state in entries]
 
 
-class _Round:
-    def __init__(self, group: Group, place: str) -> None:
-        self.group, self.place = group, place
-        self.store, self.job = store_of(group), job_of(group)
-        self.number = self.job.meetings
+def _hold(job: Job, place: str, timeout: float) -> None:
+    number, me, states = job.meetings, job.group.rank(), list[Any]()
 
-    def _key(self, member: int, number: int) -> str:
-        return f"syncnorm/{member}/{number % 2}"
+    def say(state: str) -> None:
+        job.set_key(f"syncnorm/{me}/{number % 2}", json.dumps([number, state]))
 
-    def _post(self, gave_up: bool = False) -> None:
-        entry = json.dumps(_Entry(self.number, self.place, gave_up))
-        self.job.set_key(self._key(self.group.rank(), self.number), entry)
+    def are_all_here() -> bool:
+        states[:] = _read(job, number)
+        states[me] = f"at {place}"
+        return all(state and state.startswith("at") for state in states)
 
-    def _read(self, number: int) -> list[_Entry | None]:
-        """Each member's entry for a meeting, if it has made one."""
-        keys = [self._key(member, number) for member in range(self.group.size())]
-        if self.store.check(keys):
-            values = self.store.multi_get(keys)
-        else:
-            values = [self.store.get(key) if self.store.check([key]) else b"" for key in keys]
-        entries = [_Entry(*json.loads(value)) if value else None for value in values]
-        return [entry if entry and entry.meeting == number else None for entry in entries]
+    say(f"at {place}")
+    if not wait_until(are_all_here, timeout):
+        # Withdraw, or a late rank would enter the collective alone; and look once more, for one
+        # that saw this rank just before.
+        seen = [*states]
+        say(f"gave up waiting at {place}")
+        if not are_all_here():
+            raise _error(job, f"not every rank arrived within {timeout:g} s.", seen, number)
+        say(f"at {place}")
+    job.meetings += 1
+    if len({*states}) > 1:
+        raise _error(job, "the ranks are at different collectives.", states, number)
 
-    def _are_others_here(self) -> bool:
-        self.entries = self._read(self.number)
-        others = [entry for member, entry in enumerate(self.entries) if member != self.group.rank()]
-        return all(entry and not entry.gave_up for entry in others)
 
-    def hold(self, timeout: float) -> None:
-        self._post()
-        if not wait_until(self._are_others_here, timeout):
-            # Withdraw, or a late rank would enter the collective alone; and look once more, for
-            # one that saw this rank just before.
-            entries = self.entries
-            self._post(gave_up=True)
-            if not self._are_others_here():
-                raise self._error(f"not every rank arrived within {timeout:g} s", entries)
-            self._post()
-        self.job.meetings, entries = self.number + 1, self.entries
-        if any(entry and entry.place != self.place for entry in entries):
-            raise self._error("the ranks are at different collectives", entries)
-
-    def _error(self, problem: str, entries: list[_Entry | None]) -> RankMismatchError:
-        ranks = groups.ranks(self.group)
-        by_state = defaultdict(list)
-        for rank, entry, last in zip(ranks, entries, self._read(self.number - 1), strict=True):
-            if entry:
-                state = f"{'gave up waiting ' if entry.gave_up else ''}at {entry.place}"
-            else:
-                state = "did not arrive" + (f"; last seen at {last.place}" if last else "")
-            by_state[state].append(str(rank))
-        lines = [
-            f"  rank{'s' * (len(who) > 1)} {', '.join(who)}: {state}"
-            for state, who in by_state.items()
-        ]
-        header = f"syncnorm, on rank {ranks[self.group.rank()]}: {problem}."
-        return RankMismatchError("\n".join([header, *lines, CAUSES]))
+def _error(job: Job, problem: str, states: list[Any], number: int) -> Exception:
+    ranks, by_state = groups.ranks(job.group), defaultdict(list)
+    for rank, state, last in zip(ranks, states, _read(job, number - 1), strict=True):
+        by_state[state or f"did not arrive{f'; last seen {last}' if last else ''}"].append(
+            str(rank)
+        )
+    for state, who in by_state.items():
+        problem += f"\n  rank{'s' * (len(who) > 1)} {', '.join(who)}: {state}"
+    return out_of_step(ranks[job.group.rank()], problem)
 
 
 class Watcher:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, layers: dict[str, nn.Module]) -> None:
         check_number("timeout", timeout, 1e-9, LARGEST, "a positive number of seconds")
         self.timeout = timeout
-        self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._names = weakref.WeakKeyDictionary({each: name for name, each in layers.items()})
 
     def name_of(self, layer: nn.Module) -> str | None:
         """Here a layer outside any converted or wrapped model has a name too."""
-        if name := self.names.get(layer) or binding.name_of(layer):
-            return name
-        if layer not in self.names:
-            found = binding.search_heap().items()
-            unnamed = {each: path for each, path in found if not binding.name_of(each)}
-            self.names.update({layer: ""} | unnamed | dict(self.names))
-        return self.names[layer] or None
-
-    def meet_at(self, group: Group, name: str | None, direction: int, channels: int) -> None:
-        way = binding.DIRECTIONS[direction]
-        self.meet(group, f"{binding.called(name)}, {way}, {channels} channels")
+        if not binding.name_of(layer) and layer not in self._names:
+            self._names.update({layer: ""} | binding.search_heap() | dict(self._names))
+        return binding.name_of(layer) or self._names[layer] or None
 
     def meet(self, group: Group, place: str) -> None:
         if store_of(group) is None:
             warnings.warn("debug mode cannot check a group that has no store", stacklevel=1)
             return
         try:
-            _Round(group, place).hold(self.timeout)
+            _hold(job_of(group), place, self.timeout)
         except groups.STORE_ERRORS as error:
-            raise RankMismatchError(
-                f"syncnorm: at {place}, the rendezvous store stopped answering: the rank that "
-                f"hosts it has probably exited.\n{CAUSES}"
-            ) from error
-
-
-class Meeting(Detour):
-    """For a call whose forward has had its meeting, in `place`. Backward's are held there too."""
-
-    def __init__(self, inner: Exchange, place: Group, name: str | None) -> None:
-        super().__init__(inner)
-        self._place, self._name = weakref.ref(place), name
-
-    def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
-        if direction != FORWARD and watcher is not None and (place := self._place()) is not None:
-            watcher.meet_at(place, self._name, direction, sums.numel() // 2)
-        return super().all_reduce(sums, direction, identity)
+            problem = f"at {place}, the rank that hosts the store has probably exited."
+            raise out_of_step(groups.ranks(group)[group.rank()], problem) from error
 
 
 watcher: Watcher | None = None  # While debug mode is on.
 if _settings.is_on("SYNCNORM_DEBUG"):
-    watcher = Watcher(_settings.seconds("SYNCNORM_DEBUG_TIMEOUT", DEFAULT_TIMEOUT))
+    watcher = Watcher(_settings.seconds("SYNCNORM_DEBUG_TIMEOUT", DEFAULT_TIMEOUT), {})
 
 
 def name_of(layer: nn.Module) -> str | None:
     return binding.name_of(layer) if watcher is None else watcher.name_of(layer)
+
+
+@contextlib.contextmanager
+def debug(model: nn.Module, timeout: float = DEFAULT_TIMEOUT) -> Iterator[None]:
+    """Inside, ranks that are out of step raise `RankMismatchError` where they would hang.
+
+    Every rank must enter it. `timeout` is how many seconds a rank waits for the others.
+    """
+    global watcher
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    before, watcher = watcher, Watcher(timeout, binding.layers_of(model))
+    try:
+        yield
+    finally:
+        watcher = before

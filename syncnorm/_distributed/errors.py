@@ -29,6 +29,10 @@ class RankMismatchError(RuntimeError):
     __module__ = "syncnorm"
 
 
+def out_of_step(rank: int, problem: str) -> RankMismatchError:
+    return RankMismatchError(f"syncnorm, on rank {rank}: {problem}\n{CAUSES}")
+
+
 class UnavailableError(Exception):
     """Why an exchange or a group cannot be had."""
 

@@ -15,6 +15,8 @@ from .._torch import cuda, distributed
 from . import binding, errors, mismatch
 from .groups import CPU, Group
 
+_SLOT_BYTES = 16
+_tickets = functools.partial(cuda_backend, "exchange.tickets")
 CLOSED, FORWARD, BACKWARD, DOUBLE_BACKWARD, BROADCAST = range(len(binding.DIRECTIONS))
 
 
@@ -54,8 +56,8 @@ class Exchange:
 
     def _slot_in(self, slots: dict[int, int], stream: int) -> int:
         if stream and is_current_stream_capturing():
-            self.job.note_capture(stream)
-        return slots.get(stream) or slots.setdefault(stream, _tickets().new_slot())
+            cuda_backend("runtime.graphs").lend(self.job.world.captures, stream)
+        return slots.get(stream) or slots.setdefault(stream, _tickets().pinned_zeros(_SLOT_BYTES))
 
     def open(self) -> tuple[int, int, int]:
         """For the C++ interpreter, before each direction: the slot, and if it may call
@@ -86,13 +88,9 @@ class Exchange:
         with self.ticket(identity, direction, sums.numel() // 2):
             return self.all_reduce(sums, direction, identity)
 
-    def probe(self, timeout: float) -> str:
-        """At each look of the watchdog. Returns what it knows of a stall."""
-        return ""
-
-    def failure(self) -> str:
-        """For the watchdog, while a ticket is open: why that exchange has failed, if it has."""
-        return ""
+    def look(self, is_open: bool) -> tuple[str, str]:
+        """For the watchdog: why the exchange has failed, if it has, and who it is waiting for."""
+        return "", ""
 
     def without_input_gradient(self, identity: int) -> tuple["Exchange", int]:
         """For a call that has a backward, which all-reduces only if another rank needs it. The
@@ -103,30 +101,24 @@ class Exchange:
 
     @functools.cached_property
     def _sending_to_host(self) -> "Exchange":
-        return _SendingToHost(self)
-
-
-def _tickets() -> Any:
-    return cuda_backend("exchange.tickets")
+        return Detour(self, after=mismatch.send_to_host)
 
 
 class Detour(Exchange):
-    """Another exchange, called from Python and with tickets of its own."""
+    """Another exchange, called from Python and with tickets of its own. `after` gets forward's
+    totals and identity, and `before` each later direction, ahead of its all-reduce."""
 
-    def __init__(self, inner: Exchange) -> None:
-        self.inner, self.job, self.device, self.bits = inner, inner.job, inner.device, inner.bits
-        self._group = inner._group
+    def __init__(self, inner: Exchange, before: Any = None, after: Any = None) -> None:
+        super().__init__(inner.job, inner.group, inner.device)
+        self._inner, self._before, self._after = inner, before, after
 
     def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
         if type(sums) is not Tensor:  # It wraps other tensors, and so must see the op.
             return distributed.traceable_all_reduce(sums, self.group.group_name)
         self.slot()
-        return self.inner.all_reduce_alone(sums, direction, identity)
-
-
-class _SendingToHost(Detour):
-    def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
-        sums = super().all_reduce(sums, direction, identity)
-        if direction == FORWARD:
-            mismatch.send_to_host(sums, identity)
+        if self._before and direction != FORWARD:
+            self._before(direction)
+        sums = self._inner.all_reduce_alone(sums, direction, identity)
+        if self._after and direction == FORWARD:
+            self._after(sums, identity)
         return sums

@@ -29,12 +29,11 @@ def resolve(process_group: Any) -> "Asked | None":
         return process_group
     if isinstance(process_group, tuple):
         return _restore(process_group)
-    if process_group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError(
-            f"rank {dist.get_rank()} is not a member of process_group: give each rank the group "
-            "that it is in, as dist.new_subgroups() does"
-        )
-    raise _wrong_type(process_group)
+    check_type(process_group)
+    raise ValueError(
+        f"rank {dist.get_rank()} is not a member of process_group: give each rank the group that "
+        "it is in, as dist.new_subgroups() does"
+    )
 
 
 def parent(asked: Asked) -> Group:
@@ -65,15 +64,11 @@ def check_type(process_group: Any) -> None:
     if process_group is None or isinstance(process_group, (dist.ProcessGroup, tuple)):
         return
     if type(process_group) is not int or process_group != dist.GroupMember.NON_GROUP_MEMBER:
-        raise _wrong_type(process_group)
-
-
-def _wrong_type(process_group: Any) -> TypeError:
-    return TypeError(
-        f"process_group must be a ProcessGroup or None, not {type(process_group).__name__}. For "
-        "groups of a given size, take the first result of dist.new_subgroups(size), and from a "
-        "DeviceMesh, mesh.get_group(name)"
-    )
+        raise TypeError(
+            f"process_group must be a ProcessGroup or None, not {type(process_group).__name__}. "
+            "For groups of a given size, take the first result of dist.new_subgroups(size), and "
+            "from a DeviceMesh, mesh.get_group(name)"
+        )
 
 
 def picklable(process_group: Any) -> Any:

@@ -1,19 +1,18 @@
 """The state of one of the user's process groups, which ends when that group is destroyed."""
 
 import contextlib
+import functools
 import os
 import socket
-import time
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .. import _settings
-from .._backend import cuda_backend
 from .._torch import distributed
 from . import communicators, groups
 from .ballot import Ballot
@@ -30,45 +29,42 @@ EXCHANGES = "nccl", "torch", "peer"
 # communicator takes GPU memory.
 MOST_KEPT = 8
 _SMALLER = "syncnorm/smaller groups"  # The key of a rank that wants those.
-
-
-def _wanted_exchange() -> str:
-    return _settings.choice("SYNCNORM_EXCHANGE", EXCHANGES)
-
-
-def _wanted_group() -> str:
-    return _settings.choice("SYNCNORM_GROUP", ("own", "shared", "node"), or_number=True)
-
-
+_wanted_exchange = functools.partial(_settings.choice, "SYNCNORM_EXCHANGE", EXCHANGES)
+_wanted_group = functools.partial(
+    _settings.choice, "SYNCNORM_GROUP", ("own", "shared", "node"), True
+)
 _wanted_exchange(), _wanted_group()  # A misspelt value is an error at once.
 
 
 class Job:
     """It holds no group alive. The default group's job is the `world`, which also has what
-    concerns all of a rank's groups: the join, the captures and the extensions of the timeout."""
+    concerns all of a rank's groups: the join and the captures. `undo` runs at its end."""
 
     def __init__(self, group: Group) -> None:
-        self._group, self._undo, self.has_ended = weakref.ref(group), contextlib.ExitStack(), False
+        self._group, self.undo, self.has_ended = weakref.ref(group), contextlib.ExitStack(), False
         default = dist.group.WORLD
         self.world: Job = self if default is None or default is group else job_of(default)
-        # By whether the layer was given no group, and by device. A join has a table of its own.
+        # By whether the layer was given no group, and by device, until a rank leaves a join.
         self.exchanges: dict[tuple[bool, int], Exchange] = {}
         self._by_members: dict[tuple[Sequence[int], bool, int], Exchange] = {}
-        self._kept, self._passing = 0, list[Exchange]()  # Of a join.
+        self._kept, self._passing = list[Exchange](), list[Exchange]()  # Of joins.
         self._default_ranks: Sequence[int] = ()
         self.obstacle = ""  # Why layers without a group share the default one, if they do.
         self.roll: Any = None  # Inside a join: who still has data.
         self.meetings = 0  # That debug mode has held.
-        self._captures: dict[int, Any] = {}
-        self._extensions: list[tuple[float, float]] = []  # Each one's earliest end and seconds.
-        self._keys: set[str] = set()
-        self._watchdog: Watchdog | None = None
+        self.captures: dict[int, Any] = {}  # The leases of the CUDA graphs that hold an exchange.
+        self._keys: dict[str, Any] = {}  # Each with its store.
         distributed.when_destroyed(group, self._end)
 
     def _end(self) -> None:
-        self._undo.close()
+        self.undo.close()
+        for exchange in self._kept + self._passing:
+            communicators.end(exchange)
+        with contextlib.suppress(RuntimeError):  # The rank that hosts the store may have exited.
+            for key, store in self._keys.items():
+                store.delete_key(key)
+        self.exchanges, self._by_members, self._keys, self._kept, self._passing = {}, {}, {}, [], []
         self.has_ended = True
-        self.exchanges, self._by_members, self._passing, self.roll = {}, {}, [], None
 
     @property
     def group(self) -> Group:
@@ -78,30 +74,15 @@ class Job:
 
     def set_key(self, key: str, value: str) -> None:
         """In the group's store, until the job ends."""
-        store = distributed.store_of(self.group)
-        store.set(key, value)
-        if key not in self._keys:
-            self._keys.add(key)
-            self._undo.callback(distributed.delete_key, store, key)
+        self._keys.setdefault(key, distributed.store_of(self.group)).set(key, value)
 
     def ballot(self, topic: str, place: str, *among: Any) -> Ballot:
         return Ballot(self.group, topic, self.timeout(), place, *among)
 
     def timeout(self) -> float:
         """In seconds: as long as torch would now wait on the user's group."""
-        return distributed.timeout_of(self.group) + sum(s for _, s in self.world._extensions)
-
-    def note_progress(self) -> None:
-        """torch's extension lasts until the next collective has ended, and ours no less long."""
-        self.world._extensions = [e for e in self.world._extensions if e[0] > time.monotonic()]
-
-    def note_capture(self, stream: int) -> None:
-        cuda_backend("runtime.graphs").lend(self.world._captures, stream)
-
-    def has_captures(self) -> bool:
-        """Whether a CUDA graph that holds an exchange may still exist."""
-        leases = self.world._captures
-        return bool(leases and cuda_backend("runtime.graphs").forget_dead(leases))
+        watchdog = vars(self.world).get("watchdog")
+        return distributed.timeout_of(self.group) + (watchdog.extension() if watchdog else 0)
 
     def ranks(self, is_default: bool, name: str | None = None) -> Sequence[int]:
         """Those that a layer is synchronised with, if all have data. `name` is the layer's."""
@@ -134,17 +115,16 @@ class Job:
 
     def exchange(self, is_default: bool, device: int, name: str | None) -> Exchange:
         """If it has yet to be set up, all its ranks must call this. `name` is the layer's."""
-        group, roll = self.group, self.world.roll
-        table = self.exchanges if roll is None else roll.exchanges.setdefault(self, {})
-        if (is_default, device) not in table:
-            wanted = self.ranks(is_default, name) if is_default or roll else ()
-            present = tuple(rank for rank in wanted if not (roll and rank in roll.absent))
+        group, absent = self.group, getattr(self.world.roll, "absent", ())
+        if (is_default, device) not in self.exchanges:
+            wanted = self.ranks(is_default, name) if is_default or absent else ()
+            present = tuple(rank for rank in wanted if rank not in absent)
             is_short = len(present) < len(wanted)
             key = present if is_default or is_short else (), is_short, device
             if key not in self._by_members:
                 self._by_members[key] = self._first_use(group, *key, name)
-            table[is_default, device] = self._by_members[key]
-        return table[is_default, device]
+            self.exchanges[is_default, device] = self._by_members[key]
+        return self.exchanges[is_default, device]
 
     def _first_use(
         self, group: Group, ranks: Sequence[int], is_short: bool, device: int, name: str | None
@@ -153,7 +133,7 @@ class Job:
         is_kept = True
         if ranks:
             try:
-                group, is_kept = self._own_group(ranks, is_short, device, name)
+                group, is_kept = self._own_group(ranks, device, name)
             except UnavailableError as obstacle:
                 if len(ranks) < group.size():
                     problem = f"{called(name)} needs a group of ranks {[*ranks]}, but {obstacle}"
@@ -162,16 +142,14 @@ class Job:
                 return self.exchange(False, device, name)
         exchange = self.set_up(group, device, _wanted_exchange(), name)
         if _wanted_exchange() == "peer" != exchange.name and device != CPU:
-            _warn(f"SYNCNORM_EXCHANGE=peer cannot be used, so all ranks use the {exchange.name!r} "
-                  f"exchange: {exchange.obstacle}")  # fmt: skip
-        self._kept += is_short and is_kept
-        self._passing += [exchange] * (not is_kept)
+            deed = f"all ranks use the {exchange.name!r} exchange: {exchange.obstacle}"
+            warnings.warn(f"SYNCNORM_EXCHANGE=peer cannot be used, so {deed}", stacklevel=1)
+        if is_short:
+            (self._kept if is_kept else self._passing).append(exchange)
         return exchange
 
-    def _own_group(
-        self, ranks: Sequence[int], is_short: bool, device: int, name: str | None
-    ) -> tuple[Group, bool]:
-        """Also whether to keep it, which its members decide now, while all of them are there."""
+    def _own_group(self, ranks: Sequence[int], device: int, name: str | None) -> tuple[Group, bool]:
+        """Also whether a join is to keep it. Its members decide that while all are there."""
         parent, is_whole = self.group, len(ranks) == self.group.size()
         if communicators.backend_for(parent, device) is None:
             raise UnavailableError("the group is not one of torch's own, on gloo or NCCL")
@@ -187,24 +165,15 @@ class Job:
                 raise UnavailableError("the first synchronised call is inside a graph's capture")
             if device != CPU and self._passing:
                 torch.cuda.synchronize(device)
-            return self._kept < MOST_KEPT
+            return len(self._kept) < MOST_KEPT
 
         place = f"{called(name)}, where their group is made,"
         ballot = self.ballot("group", place, ranks, check_others)
-        is_kept = all(ballot.agree("ready", prepare)) or not is_short
+        is_kept = all(ballot.agree("ready", prepare))
         self.end_passing_groups()
-        try:
-            group = communicators.make(parent, ballot, device)
-        except UnavailableError as obstacle:
-            if is_whole:
-                _warn(f"the layers share the default group, and so wait behind DDP's buckets, as "
-                      f"syncnorm cannot make their own: {obstacle}")  # fmt: skip
-            raise
         if not is_whole:
-            distributed.leave_our_groups_uncounted(self.world._undo)
-        if is_kept:
-            self._undo.callback(_end_group, weakref.ref(group))
-        return group, is_kept
+            distributed.leave_our_groups_uncounted(self.world.undo)
+        return communicators.make(parent, ballot, device), is_kept
 
     def end_passing_groups(self, is_over: bool = False) -> None:
         """Those of a join that are not kept, once a member has left or the join `is_over`."""
@@ -212,64 +181,31 @@ class Job:
             if is_over or self.world.roll.absent & {*groups.ranks(exchange.group)}:
                 self._passing.remove(exchange)
                 self._by_members = {k: v for k, v in self._by_members.items() if v is not exchange}
-                communicators.end(exchange.group)
+                communicators.end(exchange)
 
     def set_up(self, group: Group, device: int, wanted: str, name: str | None = None) -> Exchange:
         """The exchange that is `wanted`, or the nearest that can be used. All ranks must call."""
         exchange, obstacles = Exchange(self, group, device), []
-        makers: list[Callable[[], Exchange]] = []
         if distributed.store_of(group) is None:  # Its library handles faults in a way of its own.
             obstacles.append("the group has no store")
         elif device == CPU or not distributed.is_nccl(group):
             obstacles.append("the group's backend is not NCCL")
         else:
             ballot = self.ballot("exchange", called(name), groups.ranks(group))
-            others = [each for each in ballot.gather("wish", wanted).items() if each[1] != wanted]
-            if wanted == "peer":
-                obstacles += [f"on rank {r}, SYNCNORM_EXCHANGE is {w!r}" for r, w in others][:1]
-                makers += [lambda: PeerExchange(self, group, device, ballot)] * (not obstacles)
-            makers += [lambda: NcclExchange(self, group, device)] * (wanted != "torch")
-        for make in makers:
-            try:
-                exchange = make()
-                break
-            except UnavailableError as obstacle:
-                obstacles.append(str(obstacle))
+            wishes = ballot.gather("wish", wanted)
+            kinds: Any = [(PeerExchange, ballot, wishes), (NcclExchange,)]
+            for kind, *more in kinds[("peer", "nccl", "torch").index(wanted) :]:
+                try:
+                    exchange = kind(self, group, device, *more)
+                    break
+                except UnavailableError as obstacle:
+                    obstacles.append(str(obstacle))
         exchange.obstacle = "" if exchange.name == wanted else "; ".join(obstacles)
-        return self.watched(exchange)
+        return exchange if device == CPU else self.watchdog.watch(exchange)
 
-    def watched(self, exchange: Exchange) -> Exchange:
-        """A stall needs a ticket unless the host waits for each call, and raises its timeout."""
-        if exchange.device == CPU:
-            return exchange
-        host_waits = exchange.name == "torch" and distributed.is_set("TORCH_NCCL_BLOCKING_WAIT")
-        if distributed.is_nccl(self.group) and distributed.store_of(self.group) and not host_waits:
-            exchange.slots = {}
-        self.start_watchdog().watch(exchange)
-        return exchange
-
-    def start_watchdog(self) -> Watchdog:
-        if self._watchdog is None:
-            self._watchdog = Watchdog(self)
-            self._watchdog.start()
-            self._undo.callback(self._watchdog.stop)
-            if self.world is self:
-                self._undo.enter_context(distributed.noting_extensions(self._extend))
-            else:
-                self.world.start_watchdog()
-        return self._watchdog
-
-    def _extend(self, seconds: float) -> None:
-        self._extensions.append((time.monotonic() + seconds, seconds))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
-
-
-def _end_group(reference: "weakref.ref[Group]") -> None:
-    if (group := reference()) is not None:
-        communicators.end(group)
+    @functools.cached_property
+    def watchdog(self) -> Watchdog:
+        return Watchdog(self)
 
 
 jobs: "weakref.WeakKeyDictionary[Group, Job]" = weakref.WeakKeyDictionary()

@@ -6,15 +6,14 @@ through the store, so they have no place among the collectives that the ranks co
 """
 
 import functools
-from collections import defaultdict
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from .._backend import cuda_backend
 from .._torch.autograd import in_backward
-from .._torch.ddp import join_settings, on_next_join, running_ddp
+from .._torch.ddp import join_settings, on_next_join, running_ddp, share_after_join
 from . import binding, communicators, groups
 from .job import Job, job_of, jobs
 
@@ -28,10 +27,14 @@ _LEAVES = "leaves"
 class Roll:
     def __init__(self, job: Job, stops_all: bool) -> None:
         """`stops_all` says that the first rank to run out ends the join."""
-        self.job, self._stops_all, self.calls = job, stops_all, 0
+        self.job, self._stops_all, self._calls = job, stops_all, 0
         self._ballot = job.ballot("join", "the join's next step, or its end,")
         self.absent: frozenset[int] = frozenset()
-        self.exchanges: dict[Job, dict[Any, Any]] = {}  # Those of the ranks that are present.
+
+    def _set_absent(self, ranks: frozenset[int]) -> None:
+        self.absent = ranks
+        for job in jobs.values():
+            job.exchanges.clear()
 
     def is_due(self) -> bool:
         """A layer outside DDP's forward, such as a teacher's, may be the first of a new step."""
@@ -39,23 +42,29 @@ class Roll:
 
     def call(self, objection: str = "") -> None:
         """An objection is raised on all that answer: at the first call, or once any has left."""
-        self.calls, ballot = self.calls + 1, self._ballot
+        self._calls, ballot = self._calls + 1, self._ballot
         ballot.timeout = self.job.timeout()
-        objection = objection or _CAPTURED * self.job.has_captures()
-        answers = ballot.gather(self.calls, None if self._stops_all else objection or None)
+        if (leases := self.job.world.captures) and cuda_backend("runtime.graphs").forget_dead(
+            leases
+        ):
+            objection = objection or _CAPTURED
+        answers = ballot.gather(self._calls, None if self._stops_all else objection or None)
         if leaving := {rank for rank, answer in answers.items() if answer == _LEAVES}:
-            self.absent, self.exchanges = self.absent | leaving, {}
+            self._set_absent(self.absent | leaving)
             ballot.ranks = [rank for rank in ballot.ranks if rank not in leaving]
         for rank, answer in answers.items():
-            if answer != _LEAVES and (self.absent or self.calls == 1):
+            if answer != _LEAVES and (self.absent or self._calls == 1):
                 raise RuntimeError(f"syncnorm cannot run this join: on rank {rank}, {answer}")
 
-    def leave(self, device: torch.device) -> None:
+    def leave(self, has_run_out: bool, device: torch.device) -> None:
         """It waits for no answer, as the others may be in a collective that waits for this rank."""
-        if device.type == "cuda":  # The others may then end the groups that it was in.
-            torch.cuda.synchronize(device)
-        self._ballot.post(self.calls + 1, _LEAVES)
-        self._ballot.leave(self.calls + 1)
+        self.job.world.roll = None
+        self._set_absent(frozenset())
+        if has_run_out:
+            if device.type == "cuda":  # The others may then end the groups that it was in.
+                torch.cuda.synchronize(device)
+            self._ballot.post(self._calls + 1, _LEAVES)
+            self._ballot.leave(self._calls + 1)
 
 
 def take_next_join(ddp: Any, hook: Any) -> Any:
@@ -82,17 +91,12 @@ def _with_roll_calls(base: Any) -> type:
         def __exit__(self, error_type: Any, *error: Any) -> Any:
             if (roll := self.roll) is None:
                 return super().__exit__(error_type, *error)
-            first, world = self.synchronised_models[0], roll.job.world
             try:
+                roll.leave(error_type is None, self.synchronised_models[0].join_device)
+                super().__exit__(error_type, *error)
                 if error_type is None:
-                    roll.leave(first.join_device)
-                world.roll = None
-                result = super().__exit__(error_type, *error)
-                if error_type is None:
-                    _share_running_statistics(self.synchronised_models, roll.calls)
-                return result
+                    _share_running_statistics(self.synchronised_models)
             finally:
-                world.roll = self.roll = None
                 for job in [*jobs.values()]:
                     job.end_passing_groups(is_over=True)
 
@@ -134,21 +138,9 @@ def unpatched_layer(model: nn.Module) -> str:
     return ""
 
 
-@torch.no_grad()
-def _share_running_statistics(models: list[Any], steps: int) -> None:
+def _share_running_statistics(models: list[Any]) -> None:
     """From a rank that ran to the end. DDP leaves them out unless it broadcasts buffers."""
-    group, device = models[0].process_group, models[0].join_device
-    by_type = defaultdict(list)
     for model in models:
-        for name, layer in binding.layers_of(model.module).items():
-            for full_name, buffer in layer.named_buffers(name, recurse=False):
-                if full_name not in model.parameters_to_ignore:
-                    by_type[buffer.dtype].append(buffer)
-    last = torch.tensor([steps * group.size() + group.rank()], device=device)
-    dist.all_reduce(last, dist.ReduceOp.MAX, group)
-    source = dist.get_global_rank(group, int(last) % group.size())
-    for buffers in by_type.values():
-        flat = torch.cat([buffer.flatten().to(device) for buffer in buffers])
-        dist.broadcast(flat, source, group)
-        for buffer, values in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
-            buffer.copy_(values.view_as(buffer))
+        layers = binding.layers_of(model.module).items()
+        named = [each for name, layer in layers for each in layer.named_buffers(name, False)]
+        share_after_join(model, [b for name, b in named if name not in model.parameters_to_ignore])

@@ -59,14 +59,15 @@ class NcclExchange(Exchange):
         self._communicator = communicator
         self._all_reduce = _library().ncclAllReduce
 
-    def failure(self) -> str:
+    def look(self, is_open: bool) -> tuple[str, str]:
         """NCCL reports a fault of the network only if it is asked. An abort ends the kernel, and so
         closes the ticket, long before it frees the communicator."""
         state = c_int()
-        if self._last:
+        if is_open and self._last:
             _library().ncclCommGetAsyncError(c_void_p(self._last), byref(state))
-        is_well = state.value in (0, _IN_PROGRESS)
-        return "" if is_well else _library().ncclGetErrorString(state).decode()
+        if state.value in (0, _IN_PROGRESS):
+            return "", ""
+        return f"as NCCL reports: {_library().ncclGetErrorString(state).decode()}", ""
 
     def open(self) -> tuple[int, int, int]:
         return self.slot(), self._address, self._last and self._communicator()

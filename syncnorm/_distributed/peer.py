@@ -1,11 +1,9 @@
 """The exchange through peer memory: its set-up by vote, its faults and its release."""
 
 import contextlib
-import ctypes
 import socket
-import threading
 import weakref
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from .._backend import cuda_backend
 from .._torch.distributed import communicator_getter
 from . import binding
 from .ballot import Ballot
-from .errors import CAUSES, RankMismatchError, UnavailableError
+from .errors import UnavailableError, out_of_step
 from .exchange import Exchange
 from .groups import Group
 
@@ -29,14 +27,14 @@ class PeerExchange(Exchange):
 
     name = "peer"
 
-    def __init__(self, job: Any, group: Group, device: int, ballot: Ballot) -> None:
+    def __init__(self, job: Any, group: Group, device: int, ballot: Ballot, wishes: Any) -> None:
         super().__init__(job, group, device)
+        for rank, wish in wishes.items():
+            if wish != self.name:
+                raise UnavailableError(f"on rank {rank}, SYNCNORM_EXCHANGE is {wish!r}")
         # It raises once the group is aborted or destroyed.
         self._check_group = communicator_getter(group) or int
-        _Release.try_all()
         self._ranks = ballot.ranks
-        self._error: str | None = None
-        self._lock = threading.Lock()
         ports: list[Any] = []
         try:
             offers = ballot.agree("offer", lambda: self._offer(ballot, device, ports))
@@ -46,11 +44,11 @@ class PeerExchange(Exchange):
             ballot.agree("open", lambda: port.open([bytes.fromhex(each) for _, each in offers]))
             ballot.agree("trial", self._try_out)
         except BaseException:
-            _Release(ports, ballot)
+            _release(ports, ballot)
             raise
         self._status = port.status
-        self.probe(ballot.timeout)
-        weakref.finalize(self, _Release, ports, ballot).atexit = False
+        self.look(False)
+        weakref.finalize(self, _release, ports, ballot).atexit = False
 
     def _offer(self, ballot: Ballot, device: int, ports: list[Any]) -> tuple[str, str]:
         backend = cuda_backend("exchange.peer")
@@ -76,81 +74,40 @@ class PeerExchange(Exchange):
     def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
         self._check_group()
         if self._status.fault:
-            self._raise()
+            self._status.is_heard, me = 1, self._ranks[self._port.rank]
+            call = self._status.identity, self._status.mine & 255, self._status.mine >> 9
+            problem = f"the exchange at {binding.describe(*call)} has failed, {self._fault()}."
+            raise out_of_step(me, problem)
         self._port.all_reduce(sums, direction, identity)
         return sums
 
-    def _raise(self) -> NoReturn:
-        with self._lock:
-            self._error = self._error or self._describe_fault()
-            self._status.is_heard = 1
-        raise RankMismatchError(self._error)
+    def look(self, is_open: bool) -> tuple[str, str]:
+        """A kernel that has found a fault holds its stream, so that no user code reads the result
+        before the next call has raised or the watchdog has ended the job."""
+        self._status.limit = int((self.job.timeout() + _MARGIN_SECONDS) * 1e9)
+        late = [str(rank) for i, rank in enumerate(self._ranks) if self._status.missing >> i & 1]
+        failure = self._fault() if self._status.fault and not self._status.is_heard else ""
+        return failure, f" Nothing has come from rank {', '.join(late)}." if late else ""
 
-    def probe(self, timeout: float) -> str:
-        """A kernel that has found a fault holds its stream until the main thread is sure to raise,
-        so that it cannot go on with the result."""
-        status = self._status
-        status.limit = int((timeout + _MARGIN_SECONDS) * 1e9)
-        if status.fault:
-            with self._lock:
-                if self._error is None:
-                    self._error = self._describe_fault()
-                    _raise_in_main_thread(self._error)
-                status.is_heard = 1
-        missing = [str(rank) for i, rank in enumerate(self._ranks) if status.missing >> i & 1]
-        return f" Nothing has come from rank {', '.join(missing)}." if missing else ""
-
-    def _describe_fault(self) -> str:
-        status, me = self._status, self._ranks[self._port.rank]
-        place = binding.describe(status.identity, status.mine & 255, status.mine >> 9)
-        other = f"rank {self._ranks[status.rank]}"
+    def _fault(self) -> str:
+        status, other = self._status, self._ranks[self._status.rank]
         if status.fault == _MISMATCH:
             theirs = f"{binding.DIRECTIONS[status.theirs & 255]}, {status.theirs >> 9} channels"
-            problem = f"{other} is at another collective ({theirs}).\n{CAUSES}"
-        elif status.fault == _TIMEOUT:
-            problem = f"{other} did not arrive in time.\n{CAUSES}"
-        else:
-            problem = (
-                "two exchanges of one group ran at once, as when a CUDA graph is replayed beside "
-                "other work. Order the streams, or give each a group of its own."
-            )
-        return f"syncnorm, on rank {me}: at {place}, {problem}"
+            return f"as rank {other} is at another collective ({theirs})"
+        if status.fault == _TIMEOUT:
+            return f"as rank {other} did not arrive in time"
+        return (
+            "as two exchanges of one group ran at once, as when a CUDA graph is replayed beside "
+            "other work. Order the streams, or give each a group of its own"
+        )
 
 
-def _raise_in_main_thread(message: str) -> None:
-    """Python can only send a class to another thread, so the message goes into one."""
-
-    def __init__(self: RankMismatchError, *_: Any) -> None:
-        RankMismatchError.__init__(self, message)
-
-    error = type("RankMismatchError", (RankMismatchError,), {"__init__": __init__})
-    error.__module__ = RankMismatchError.__module__
-    thread = ctypes.c_ulong(threading.main_thread().ident or 0)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(error))
-
-
-class _Release:
-    """An inbox may be freed only once no other rank maps it, which may be after its job's end."""
-
-    waiting: ClassVar[list["_Release"]] = []
-
-    def __init__(self, ports: list[Any], ballot: Ballot) -> None:
-        self._ports, self._ballot, self._has_posted = ports, ballot, False
-        self.try_all()  # A wait for an older one would keep the other ranks waiting too.
-        self._try(_CLOSING_SECONDS)
-
-    @classmethod
-    def try_all(cls) -> None:
-        for _ in range(len(cls.waiting)):
-            cls.waiting.pop(0)._try(0)
-
-    def _try(self, patience: float) -> None:
-        with contextlib.suppress(RuntimeError):  # The store or the GPU is gone, as the job ends.
-            if not self._has_posted and all(port.close() for port in self._ports):
-                self._has_posted = True
-                self._ballot.post("closed", None)
-            if self._ports and not self._ballot.has_everyone("closed", self._has_posted * patience):
-                return self.waiting.append(self)
-            self._ballot.leave("closed")
-            for port in self._ports:
-                port.free()
+def _release(ports: list[Any], ballot: Ballot) -> None:
+    """An inbox may be freed only once no other rank maps it. In doubt it is kept."""
+    with contextlib.suppress(RuntimeError):  # The store or the GPU is gone, as the job ends.
+        if all(port.close() for port in ports):
+            ballot.post("closed", None)
+            if not ports or ballot.has_everyone("closed", _CLOSING_SECONDS):
+                for port in ports:
+                    port.free()
+            ballot.leave("closed")

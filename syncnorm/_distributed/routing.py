@@ -10,7 +10,7 @@ from .._torch import distributed
 from .._torch.ddp import running_ddp
 from .._torch.tensors import is_wrapper
 from . import binding, ddp, debug, groups
-from .exchange import FORWARD, Exchange
+from .exchange import FORWARD, Detour, Exchange
 from .groups import DEFAULT, Asked
 from .job import job_of, jobs
 from .mismatch import NEEDS
@@ -23,11 +23,9 @@ def known_exchange(asked: Asked, device: int) -> Exchange | None:
     """None if `begin` has something to do first."""
     is_default = asked is DEFAULT
     job = _jobs.get(weakref.ref(groups.parent(asked) if is_default else asked))
-    if job is None or debug.watcher is not None:
+    if job is None or debug.watcher is not None or ((roll := job.world.roll) and roll.is_due()):
         return None
-    if (roll := job.world.roll) is None:
-        return job.exchanges.get((is_default, device))
-    return None if roll.is_due() else roll.exchanges.get(job, {}).get((is_default, device))
+    return job.exchanges.get((is_default, device))
 
 
 def exchange_of(asked: Asked, device: int, name: str | None = None) -> Exchange:
@@ -44,13 +42,20 @@ def begin(asked: Asked, device: int, name: str | None, channels: int) -> Exchang
         ddp.review(running)
     if (roll := job.world.roll) is not None and roll.is_due():
         roll.call()
-    if (watcher := debug.watcher) is None:
+    if debug.watcher is None:
         return exchange_of(asked, device, name)
     # Where all of its ranks take part, they meet in the user's group, as DDP's own do.
     if (roll and roll.absent) or len(job.ranks(isinstance(asked, str), name)) < group.size():
         group = exchange_of(asked, device, name).group
-    watcher.meet_at(group, name, FORWARD, channels)
-    return debug.Meeting(exchange_of(asked, device, name), group, name)
+    place = weakref.ref(group)
+
+    def meet(direction: int) -> None:
+        if debug.watcher is not None and (group := place()) is not None:
+            way = binding.DIRECTIONS[direction]
+            debug.watcher.meet(group, f"{binding.called(name)}, {way}, {channels} channels")
+
+    meet(FORWARD)
+    return Detour(exchange_of(asked, device, name), before=meet)
 
 
 def link(exchange: Exchange, name: str | None, inputs: Any) -> tuple[Exchange, int]:

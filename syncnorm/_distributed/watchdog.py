@@ -5,6 +5,7 @@ kernels on both sides of an exchange write to host memory, and never waits for t
 """
 
 import atexit
+import contextlib
 import ctypes
 import math
 import os
@@ -17,7 +18,7 @@ from typing import Any
 
 import torch
 
-from .._torch.distributed import is_set, nccl_variable
+from .._torch.distributed import is_nccl, is_set, nccl_variable, noting_extensions, store_of
 from . import binding, groups, mismatch
 from .ballot import wait_until
 from .errors import CAUSES
@@ -52,12 +53,27 @@ class Watchdog(threading.Thread):
         self._job, self._is_over = job, threading.Event()
         self._exchanges: list[weakref.ref[Exchange]] = []
         self._ages: dict[int, float] = {}
+        self._extensions: list[tuple[float, float]] = []  # Each one's earliest end, and seconds.
+        self._of_world = self if job.world is job else job.world.watchdog
+        if job.world is job:
+            note = self._extensions.append
+            job.undo.enter_context(noting_extensions(lambda s: note((time.monotonic() + s, s))))
+        job.undo.callback(self.stop)
+        atexit.unregister(_look_at_exit)
+        atexit.register(_look_at_exit)
+        self.start()
 
-    def watch(self, exchange: Exchange) -> None:
+    def watch(self, exchange: Exchange) -> Exchange:
+        """A stall needs a ticket, unless the host waits for each call and raises its timeout."""
+        host_waits = exchange.name == "torch" and is_set("TORCH_NCCL_BLOCKING_WAIT")
+        if is_nccl(exchange.group) and store_of(exchange.group) and not host_waits:
+            exchange.slots = {}
         self._exchanges = [*(each for each in self._exchanges if each()), weakref.ref(exchange)]
-        if exchange.device != groups.CPU:
-            atexit.unregister(_look_at_exit)
-            atexit.register(_look_at_exit)
+        return exchange
+
+    def extension(self) -> float:
+        """torch's of the timeout lasts until the next collective has ended, and ours no less."""
+        return sum(seconds for _, seconds in self._extensions)
 
     def stop(self) -> None:
         self._is_over.set()
@@ -82,7 +98,7 @@ class Watchdog(threading.Thread):
         if exchange is None or exchange.slots is None:
             return
         timeout = self._job.timeout()
-        detail = exchange.probe(timeout)
+        exchange.look(False)
         for address in tuple(exchange.slots.values()):
             slot = Slot.from_address(address)
             ticket = Slot.from_buffer_copy(slot)
@@ -90,11 +106,13 @@ class Watchdog(threading.Thread):
             if not (ticket.direction and ticket.is_seen):
                 self._ages[address] = 0
                 if not (ticket.direction or ticket.is_seen):
-                    self._job.note_progress()
+                    extensions = self._of_world._extensions
+                    extensions[:] = [each for each in extensions if each[0] > time.monotonic()]
                 continue
             self._ages[address] = age = self._ages.get(address, 0) + elapsed
-            if age > 0 and (failure := exchange.failure()):
-                problem = f"has failed, as NCCL reports: {failure}."
+            failure, detail = exchange.look(age > 0)
+            if failure and age > 0:
+                problem = f"has failed, {failure}."
             elif age >= timeout - _LEAD:
                 problem = f"has timed out after {timeout:g} s.{detail}"
             else:
@@ -108,11 +126,10 @@ def _give_up(group: groups.Group, ticket: Slot, problem: str) -> None:
     stream go on, and hands user code a result that is garbage."""
     handling = nccl_variable("TORCH_NCCL_ASYNC_ERROR_HANDLING").strip()
     handling = "" if is_set("TORCH_NCCL_BLOCKING_WAIT") else handling  # That asks for an end.
-    try:
+    place, rank = "a layer", group.rank()
+    with contextlib.suppress(Exception):
         place = binding.describe(ticket.identity, ticket.direction, ticket.channels)
         rank = groups.ranks(group)[group.rank()]
-    except Exception:
-        place, rank = "a layer", group.rank()
     _say(
         f"syncnorm, on rank {rank}: the exchange at {place} {problem} "
         f"{_KEEPS_THE_PROCESS.get(handling, 'Ending the process')}.\n{CAUSES}\n"
@@ -124,12 +141,11 @@ def _give_up(group: groups.Group, ticket: Slot, problem: str) -> None:
 
 
 def _say(message: str, ends: bool) -> None:
-    try:
+    with contextlib.suppress(OSError, ValueError):  # The stream may be closed.
         print(message, file=sys.stderr, flush=True)
-    finally:
-        if ends:
-            time.sleep(_GRACE)
-            os.abort()
+    if ends:
+        time.sleep(_GRACE)
+        os.abort()
 
 
 def _end_for_mismatch() -> None:
@@ -139,7 +155,6 @@ def _end_for_mismatch() -> None:
 
 
 def _look_at_exit() -> None:
-    try:
+    with contextlib.suppress(RuntimeError):
         wait_until(torch.cuda.current_stream().query, _GRACE)
-    finally:
-        _end_for_mismatch()
+    _end_for_mismatch()

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
@@ -14,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 # constructor and unpickling call it.
 CPU_CHECK = "_passing_sync_batchnorm_handle"
 START_OF_FORWARD, END_OF_FORWARD = "_pre_forward", "_post_forward"
+FSDP_CHILD, FIRST, LAST = "_fsdp_wrapped_module", 2**64 - 1, 0
 
 
 def running_ddp() -> Any:
@@ -53,16 +53,13 @@ def on_next_join(take: Callable[[Any], None], hook: object) -> None:
     put_back = weakref.finalize(hook, restore)  # Also if no constructor gets that far.
 
 
-def run_last(parameters: Iterable[Tensor]) -> list[Any]:
-    """Autograd runs the ready node with the highest number first, and gives the highest of all to
-    the nodes that accumulate gradients. This gives those the lowest, and returns them."""
-    nodes: list[Any] = [get_gradient_edge(each).node for each in parameters if each.requires_grad]
-    for node in nodes:
-        node._set_sequence_nr(0)
-    return nodes
+def share_after_join(ddp: Any, tensors: list[Tensor]) -> None:
+    """From the rank that DDP has just taken the parameters from."""
+    if tensors:
+        ddp._distributed_broadcast_coalesced(tensors, 2**28, ddp._authoritative_rank)
 
 
-def run_first(nodes: Iterable[Any]) -> None:
-    """Undoes `run_last`."""
+def number(nodes: Iterable[Any], place: int) -> None:
+    """Autograd runs the ready node with the highest number first. Accumulators have `FIRST`."""
     for node in nodes:
-        node._set_sequence_nr(2**64 - 1)
+        node._set_sequence_nr(place)

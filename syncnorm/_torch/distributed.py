@@ -1,4 +1,4 @@
-"""The private parts of torch.distributed. Each answers None where torch no longer has it."""
+"""The private parts of torch.distributed."""
 
 import contextlib
 import copy
@@ -17,28 +17,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 _CHANGED = AttributeError, TypeError
+_c10d: Any = getattr(dist, "distributed_c10d", None)
 
 
-def _backend(group: Any, device: str) -> Any:
+def _backend(group: Any, device: str = "cuda") -> Any:
     try:
         return group._get_backend(torch.device(device))
     except (*_CHANGED, RuntimeError):
         return None
 
 
-def _cuda_backend(group: Any) -> Any:
-    return _backend(group, "cuda")
-
-
 def is_nccl(group: Any) -> bool:
     """Whether the group's CUDA tensors go to NCCL, by whatever class."""
-    backend = _cuda_backend(group)
+    backend = _backend(group)
     return "nccl" in (group if backend is None else backend).name().lower()
 
 
 def nccl_backend(group: Any) -> Any:
     """The group's ProcessGroupNCCL, unless it has another or something is wrapped around it."""
-    backend = _cuda_backend(group) if type(group) is dist.ProcessGroup else None
+    backend = _backend(group) if type(group) is dist.ProcessGroup else None
     plain = [getattr(dist, name, None) for name in ("ProcessGroupNCCL", "ProcessGroupNCCL2")]
     return backend if type(backend) in plain else None
 
@@ -87,7 +84,7 @@ def is_set(variable: str) -> bool:
 
 def timeout_of(group: Any) -> float:
     """In seconds, as it stands now."""
-    backend = _cuda_backend(group) or _backend(group, "cpu")
+    backend = _backend(group) or _backend(group, "cpu")
     backend = getattr(backend, "wrapped_pg", backend)
     try:
         return backend.options._timeout.total_seconds()
@@ -96,10 +93,9 @@ def timeout_of(group: Any) -> float:
 
 
 def set_timeout(group: Any, timeout: timedelta) -> None:
-    c10d = dist.distributed_c10d
     with contextlib.suppress(*_CHANGED, RuntimeError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(timeout, group)
+        (getattr(_c10d, "set_timeout", None) or _c10d._set_pg_timeout)(timeout, group)
 
 
 def follow_timeout(group: Any, parent: Any) -> None:
@@ -113,36 +109,22 @@ def noting_extensions(note: Callable[[float], None]) -> Iterator[None]:
     """Inside, `note` is told the seconds by which the default group's timeout is extended for a
     while, which torch gives no way to read."""
 
-    def noting(extend: Callable[..., None]) -> Callable[..., None]:
-        def wrapper(owner: Any, timeout: timedelta) -> None:
-            if owner is dist.group.WORLD or owner is _cuda_backend(dist.group.WORLD):
-                note(timeout.total_seconds())
-            extend(owner, timeout)
-
-        return wrapper
+    def extend(original: Callable[..., None], owner: Any, timeout: timedelta) -> None:
+        if owner is dist.group.WORLD or owner is _backend(dist.group.WORLD):
+            note(timeout.total_seconds())
+        original(owner, timeout)
 
     with contextlib.ExitStack() as undo:
         for cls in (dist.ProcessGroup, getattr(dist, "ProcessGroupNCCL", object)):
-            if extend := vars(cls).get(name := "_add_ephemeral_timeout"):
-                undo.callback(setattr, cls, name, extend)
-                setattr(cls, name, noting(getattr(cls, name)))
+            if stored := vars(cls).get(name := "_add_ephemeral_timeout"):
+                undo.callback(setattr, cls, name, stored)
+                setattr(cls, name, lambda *call, f=getattr(cls, name): extend(f, *call))  # noqa: B008
         yield
 
 
 def store_of(group: Any) -> Any:
     """None for a group that another library manages, such as torchft's."""
-    try:
-        dist.get_process_group_ranks(group)
-        if hasattr(group, "get_group_store"):
-            return group.get_group_store()
-        return dist.distributed_c10d._get_process_group_store(group)  # Before torch 2.9.
-    except (*_CHANGED, KeyError, ValueError, RuntimeError):
-        return None
-
-
-def delete_key(store: Any, key: str) -> None:
-    with contextlib.suppress(RuntimeError):  # The rank that hosts the store may have exited.
-        store.delete_key(key)
+    return _c10d._world.pg_map.get(group, (None, None))[1]
 
 
 def delete_setup_keys(group: Any) -> None:
@@ -161,7 +143,7 @@ class _Ranks(dict[int, int]):
 def when_destroyed(group: Any, end: Callable[[], None]) -> None:
     """torch has no hook for that, but drops its table of the group's ranks. Scripts and models may
     hold the group itself for longer."""
-    tables, owner = dist.distributed_c10d._world.pg_group_ranks, group
+    tables, owner = _c10d._world.pg_group_ranks, group
     if group in tables:
         owner = tables[group] = _Ranks(tables[group])
     weakref.finalize(owner, end).atexit = False
@@ -169,7 +151,7 @@ def when_destroyed(group: Any, end: Callable[[], None]) -> None:
 
 def nccl_settings_like(parent: Any, timeout: timedelta, blocks: int, device: int) -> dict[str, Any]:
     """For `new_group`: the parent's options, with at most so many blocks and no least number."""
-    backend, fresh = _cuda_backend(parent), dist.ProcessGroupNCCL.Options()
+    backend, fresh = _backend(parent), dist.ProcessGroupNCCL.Options()
     backend = getattr(backend, "wrapped_pg", backend)
     options = copy.copy(getattr(backend, "options", fresh))
     options.is_high_priority_stream, options._timeout, options.split_from = True, timeout, None
@@ -184,17 +166,16 @@ def nccl_settings_like(parent: Any, timeout: timedelta, blocks: int, device: int
 def next_group_named(name: str, thread: threading.Thread) -> Iterator[None]:
     """Inside, that thread makes a group with its members alone. torch would name it by how many
     this rank has made, and split the communicator of a default group that has a device."""
-    c10d: Any = dist.distributed_c10d
-    world, count_and_name = c10d.GroupMember.WORLD, c10d._process_group_name
+    world, count_and_name = _c10d.GroupMember.WORLD, _c10d._process_group_name
 
     def named(*args: Any, **kwargs: Any) -> Any:
         return name if threading.current_thread() is thread else count_and_name(*args, **kwargs)
 
-    bound, world.bound_device_id, c10d._process_group_name = world.bound_device_id, None, named
+    bound, world.bound_device_id, _c10d._process_group_name = world.bound_device_id, None, named
     try:
         yield
     finally:
-        world.bound_device_id, c10d._process_group_name = bound, count_and_name
+        world.bound_device_id, _c10d._process_group_name = bound, count_and_name
 
 
 class _Names(dict[Any, str]):
@@ -205,10 +186,9 @@ class _Names(dict[Any, str]):
 def leave_our_groups_uncounted(until: contextlib.ExitStack) -> None:
     """Older torch hashes the length of its table of names into the name of the user's next group.
     With a group of ours on only some ranks, they would never find each other."""
-    c10d: Any = dist.distributed_c10d
-    if type(c10d._pg_names) is dict and "pg_names" in c10d._hash_ranks_to_str.__code__.co_names:
-        c10d._pg_names = _Names(c10d._pg_names)
-        until.callback(lambda: setattr(c10d, "_pg_names", {**c10d._pg_names}))
+    if type(_c10d._pg_names) is dict and "pg_names" in _c10d._hash_ranks_to_str.__code__.co_names:
+        _c10d._pg_names = _Names(_c10d._pg_names)
+        until.callback(lambda: setattr(_c10d, "_pg_names", {**_c10d._pg_names}))
 
 
 @functools.cache
@@ -227,8 +207,8 @@ def _nobody() -> Any:
 def point_name(name: str, group: Any) -> None:
     """From now on, traced collectives on `name` go to the group, or with None to no rank."""
     group = _nobody() if group is None else group
-    dist.distributed_c10d._unregister_process_group(name)  # type: ignore[arg-type,unused-ignore]
-    dist.distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type,unused-ignore]
+    _c10d._unregister_process_group(name)
+    _c10d._register_process_group(name, group)
 
 
 def reserve_name(name: str, group: Any) -> None:
@@ -240,13 +220,7 @@ def reserve_name(name: str, group: Any) -> None:
 
 
 def group_named(name: str) -> Any:
-    try:
-        return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type,unused-ignore]
-    except _CHANGED as error:
-        raise RuntimeError(
-            f"syncnorm cannot find a process group by its name in torch {torch.__version__}, so "
-            "a synchronised layer cannot be compiled"
-        ) from error
+    return _c10d._resolve_process_group(name)
 
 
 def traceable_all_reduce(tensor: Tensor, name: str) -> Tensor:
@@ -259,11 +233,6 @@ def is_sharded(module: object) -> bool:
     """Whether FSDP has taken over the module, and so holds on to the layers in it."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
-
-
-def is_fsdp1(module: object) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return isinstance(module, getattr(fsdp, "FullyShardedDataParallel", ()))
 
 
 def sharded_modules() -> list[Any]:

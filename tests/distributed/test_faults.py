@@ -61,6 +61,13 @@ def test_mismatch_ends_the_job_while_warnings_are_ignored(device, fault, exchang
         assert re.search("RankMismatchError: layer '(left|right)'", job.output), job.output
 
 
+@pytest.mark.cuda
+def test_layers_of_other_widths_end_the_job_through_peer_memory():
+    with torchrun.start("cuda", 2, ENDING, "width", SYNCNORM_EXCHANGE="peer") as job:
+        assert job.wait(90) == 1, job.output
+        assert re.search("layer '(left|narrow)'.* another collective", job.output), job.output
+
+
 @pytest.mark.parametrize("fails", ["0", "1"])
 def test_group_that_one_rank_cannot_make_ends_all_soon(device, fails):
     """No launcher helps by killing ranks, and their timeout is 100 s."""

@@ -83,7 +83,7 @@ def test_busy_communicator_is_not_asked_of_torch(job, monkeypatch):
     monkeypatch.setattr(job.exchange, "_communicator", pytest.fail)
     job.states = [7, 0, 7, 6]
     job.exchange.finish(7)
-    assert [job.exchange.failure(), job.exchange.failure()] == ["", "error 6"]
+    assert [job.exchange.look(True)[0] for _ in range(2)] == ["", "as NCCL reports: error 6"]
 
 
 def test_blocking_wait_leaves_the_calls_direct(job, monkeypatch):

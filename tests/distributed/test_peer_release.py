@@ -16,7 +16,6 @@ def new_ballots(monkeypatch):
     monkeypatch.setattr(ballot, "store_of", lambda group: group.store)
     monkeypatch.setattr(ballot.groups, "ranks", lambda _: [0, 1])
     monkeypatch.setattr(peer, "_CLOSING_SECONDS", 0.01)
-    monkeypatch.setattr(peer._Release, "waiting", [])
 
     def make():
         store = mock.Mock(wraps=dist.HashStore())
@@ -29,26 +28,18 @@ def new_ballots(monkeypatch):
 
 def release(mine):
     port = mock.Mock(**{"close.return_value": True})
-    peer._Release([port], mine)
+    peer._release([port], mine)
     return port
 
 
 def test_rank_without_an_inbox_keeps_none_waiting(new_ballots):
     mine, theirs = new_ballots()
-    peer._Release([], theirs)
+    peer._release([], theirs)
     release(mine).free.assert_called_once()
     assert mine.store.num_keys() == 0
 
 
-def test_inbox_that_is_still_mapped_is_kept_and_delays_no_later_one(new_ballots):
-    (old, slow), (new, quick) = new_ballots(), new_ballots()
-    kept = release(old)
-    old.store.reset_mock()
-    quick.post("closed", None)
-    release(new).free.assert_called_once()
-    kept.free.assert_not_called()
-    old.store.wait.assert_not_called()
-
-    slow.post("closed", None)
-    peer._Release.try_all()
-    kept.free.assert_called_once()
+def test_inbox_is_freed_only_once_no_rank_maps_it(new_ballots):
+    mine, theirs = new_ballots()
+    release(mine).free.assert_not_called()
+    release(theirs).free.assert_called_once()

@@ -104,7 +104,7 @@ model = torch.nn.Sequential(torch.nn.Sequential(*(syncnorm.SyncBatchNorm(4) for 
 job, slot = job.job_of(dist.group.WORLD), watchdog.Slot()
 watched = exchange.Exchange(job, dist.group.WORLD, -1)
 watched.slots = {0: ctypes.addressof(slot)}
-job.start_watchdog().watch(watched)
+job.watchdog.watch(watched)
 
 def write(direction):
     ticket = watchdog.Slot(binding.identify(None, model[0][1].weight), 4, direction, 0)

@@ -82,7 +82,7 @@ def test_batch_norm(device, one_rank_group, monkeypatch, message, change, call, 
     x = random(3, 4, 5, device=device)
     # Good calls must not let a bad one through.
     layer(x), layer(x, residual=x.clone()), layer(x, mask=x[:, 0] > -9)
-    watcher = mock.Mock(meet_at=lambda *where: collectives.append(where))
+    watcher = mock.Mock(meet=lambda *where: collectives.append(where))
     monkeypatch.setattr(debug, "watcher", watcher)
     for name, value in attributes.items():
         setattr(layer, name, value.to(device) if torch.is_tensor(value) else value)

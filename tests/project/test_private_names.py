@@ -27,6 +27,11 @@ def ddp():
     return nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
 
 
+def joined():
+    with (model := ddp()).join():
+        return model
+
+
 def gloo():
     return dist.group.WORLD._get_backend(torch.device("cpu"))
 
@@ -71,7 +76,7 @@ OWNERS = [
     (module(".distributed"), "_functional_collectives _composable_state"),
     (
         module(".distributed.distributed_c10d"),
-        "_get_process_group_store _resolve_process_group _process_group_name _world "
+        "_resolve_process_group _process_group_name _world "
         "_register_process_group _unregister_process_group _set_pg_timeout _pg_names "
         "_hash_ranks_to_str",
     ),
@@ -80,8 +85,15 @@ OWNERS = [
     (
         ddp,
         "_join_config _passing_sync_batchnorm_handle _pre_forward _post_forward _active_ddp_module "
-        "_use_python_reducer",
+        "_use_python_reducer _distributed_broadcast_coalesced",
     ),
+    (
+        lambda: module(".distributed.fsdp")().FullyShardedDataParallel(
+            nn.Linear(1, 1), device_id=torch.device("cpu")
+        ),
+        "_fsdp_wrapped_module",
+    ),
+    (joined, "_authoritative_rank"),
     (lambda: ddp().join(), "_set_joinable_configs"),
     (module(".utils.checkpoint"), "_CheckpointFrame"),
 ]

@@ -11,6 +11,7 @@ from job import join
 from torch import nn
 
 import syncnorm
+from syncnorm._torch.distributed import delete_setup_keys
 
 
 def main(fault, device):
@@ -18,6 +19,10 @@ def main(fault, device):
     widths = {"left": 8, "right": 8, "narrow": 4}
     net = nn.ModuleDict({name: nn.BatchNorm1d(width) for name, width in widths.items()})
     net = syncnorm.convert_sync_batchnorm(net.to(device))
+    if fault == "restart":  # Or torch itself may connect to the last attempt's addresses.
+        dist.barrier()
+        delete_setup_keys(dist.group.WORLD)
+        dist.barrier()
     if fault == "no group" and rank == int(os.environ["FAILS"]):
         dist.new_group = lambda *_, **__: torch.empty(2**50, device=device)
     if fault == "restart" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and rank == 1:

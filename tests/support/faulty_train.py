@@ -35,12 +35,12 @@ def in_mid_step(marker, deed):
     """In the last rank, between two of a backward pass's all-reduces."""
     calls = itertools.count()
 
-    def watcher(*_):
-        if next(calls) == FAULTY_STEP * COLLECTIVES_PER_STEP + 7:
+    def watcher(_, place):
+        if "broadcast" not in place and next(calls) == FAULTY_STEP * COLLECTIVES_PER_STEP + 7:
             strike(marker, deed)
 
     if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-        debug.watcher = SimpleNamespace(meet_at=watcher, name_of=lambda _: None)
+        debug.watcher = SimpleNamespace(meet=watcher, name_of=lambda _: None)
 
 
 def in_mid_write(marker):

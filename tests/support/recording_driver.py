@@ -11,6 +11,7 @@ from ctypes import CFUNCTYPE, POINTER, c_int, c_int32, c_size_t, c_uint, c_uint6
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from gpus import H100
 
 from syncnorm import _backend, _batch_norm, _layer_norm
@@ -138,7 +139,7 @@ class RecordingExchange(Exchange):
 
     def __init__(self, driver, is_direct):
         self._log, self._is_direct, self.status = driver.launches, is_direct, 0
-        self.bits, self.job, self.device, self._group = 0, None, -1, None
+        self.bits, self.job, self.device, self._group = 0, None, -1, lambda: dist.group.WORLD
         signature = CFUNCTYPE(c_int, *[c_uint64] * 2, c_size_t, c_int, c_int, *[c_uint64] * 2)
         self._callback, self._driver = signature(self._in_c), driver
 

@@ -39,10 +39,6 @@ def write(device: int, slot: int, identity: int, direction: int, channels: int) 
         driver.launch(kernel(driver), (1, 1), driver.stream(), pack(arguments))
 
 
-def new_slot() -> int:
-    return pinned_zeros(16)
-
-
 def new_word(device: int) -> int:
     """Zeroed memory on that GPU. A module's can be had inside a capture too."""
     return _cupy.driver.moduleGetGlobal(load(WORD, device), "syncnorm_workspace")

@@ -14,6 +14,7 @@ from oracle import random
 from torch import nn
 
 import syncnorm
+from syncnorm._distributed.ballot import wait_until
 from syncnorm._distributed.routing import exchange_of
 
 os.environ["SYNCNORM_EXCHANGE"] = "peer"
@@ -92,20 +93,21 @@ def case_ranks_at_calls_of_other_widths_or_directions(job):
         model = syncnorm.convert_sync_batchnorm(model.to(job.device), group)
         wide, narrow = (random(3, channels, device=job.device) for channels in (900, 6))
         model.wide(wide).sum().backward()
-        output, before = model.narrow(narrow), model.narrow.running_mean.clone()
-        seen = []
-        with pytest.raises(
-            syncnorm.RankMismatchError, match=r"at layer '\w+'.* another collective"
-        ):
-            if job.rank != 1:
-                seen.append(model.narrow(narrow).sum().item())
-            elif fault == "width":
-                seen.append(model.wide(wide).sum().item())
-            else:
-                seen.append(torch.autograd.grad(output.sum(), model.narrow.bias)[0].sum().item())
-        assert not seen and torch.equal(model.narrow.running_mean, before)
-        with pytest.raises(syncnorm.RankMismatchError):
+        output, before = model.narrow(narrow.requires_grad_()), model.narrow.running_mean.clone()
+        if job.rank != 1:
             model.narrow(narrow)
+        elif fault == "width":
+            model.wide(wide)
+        else:
+            torch.autograd.grad(output.sum(), narrow)
+        status = exchange_of(group, job.device.index)._status
+        assert wait_until(lambda status=status: status.fault, 20)
+        for _ in range(2):
+            with pytest.raises(
+                syncnorm.RankMismatchError, match=r"layer '\w+'.* another collective"
+            ):
+                model.narrow(narrow)
+        assert torch.equal(model.narrow.running_mean, before)
 
 
 def case_memory_goes_with_the_group(job):
