@@ -1,22 +1,31 @@
-"""Runs an unedited script with every `nn.SyncBatchNorm` on syncnorm's kernels.
+"""Runs an unedited script with its synchronised batch norms on syncnorm's kernels.
 
-    torchrun --nproc-per-node 8 -m syncnorm --fuse train.py --sync-bn
+    torchrun --nproc-per-node 8 -m syncnorm --convert --fuse train.py
 
-It is `python` itself after `syncnorm.patch()`, in the ranks that the script starts too. With
---fuse, each model that DDP wraps also has its norms fused with the adds and activations after them.
+It is `python` itself after `syncnorm.patch()`, in the ranks that the script starts too. The script
+may also be a console script on PATH. The options act on each model that DDP or FSDP wraps:
+
+    --convert  synchronises every batch norm, and not only each nn.SyncBatchNorm
+    --fuse     fuses the norms with the adds and activations after them
 """
 
 import json
 import os
+import shutil
 import sys
+import sysconfig
 import tempfile
+from itertools import takewhile
 from pathlib import Path
 
 from . import __version__
 
 __all__: list[str] = []
 
-_USAGE = "usage: python -m syncnorm [--fuse] (SCRIPT | -m MODULE) [ARGS ...]"
+_USAGE = (
+    "usage: python -m syncnorm [--version] [--convert] [--fuse] (SCRIPT | -m MODULE) [ARGS ...]"
+)
+_OPTIONS = "--convert", "--fuse", "--version", "--help", "-h"
 
 
 def _interpreter_options(arguments: list[str]) -> list[str]:
@@ -28,14 +37,20 @@ def _interpreter_options(arguments: list[str]) -> list[str]:
 
 def _main() -> None:
     arguments = sys.argv[1:]
-    if arguments[:1] in (["-h"], ["--help"]):
-        print(f"{_USAGE}\n\n{__doc__}", end="")
-        return
     # torchrun's forerunner puts this first, where it expects the script's own arguments to start.
     rank = arguments[:1] if arguments and arguments[0].startswith("--local") else []
-    fuse = arguments[len(rank) :][:1] == ["--fuse"]
-    command = arguments[len(rank) + fuse :] + rank
-    if command in ([], ["-m"]) or (command[0].startswith("-") and command[0] != "-m"):
+    options = [*takewhile(_OPTIONS.__contains__, arguments[len(rank) :])]
+    if {"-h", "--help", "--version"} & {*options}:
+        print(
+            f"syncnorm {__version__}"
+            if "--version" in options
+            else f"{_USAGE}\n\n{__doc__}".strip()
+        )
+        return
+    command = arguments[len(rank) + len(options) :] + rank
+    if command[: len(command) - len(rank)] in ([], ["-m"]) or (
+        command[0].startswith("-") and command[0] != "-m"
+    ):
         sys.stderr.write(f"{_USAGE}\n")
         sys.exit(2)
     if sys.flags.ignore_environment or sys.flags.no_site:
@@ -46,12 +61,16 @@ def _main() -> None:
     os.close(descriptor)
     job = {"pid": os.getpid(), "prefix": sys.prefix, "home": str(package.parent)}
     os.environ["SYNCNORM_LAUNCHED"] = json.dumps(
-        job | {"mark": mark, "speaks": speaks, "fuse": fuse}
+        job | {"mark": mark, "speaks": speaks, "options": options}
     )
     paths = [str(package / "_startup"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if speaks:
-        print(f"syncnorm {__version__} is active for nn.SyncBatchNorm", file=sys.stderr, flush=True)
+        layers = "every batch norm" if "--convert" in options else "nn.SyncBatchNorm"
+        print(f"syncnorm {__version__} is active for {layers}", file=sys.stderr, flush=True)
+    folders = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    if not os.path.isfile(command[0]) and (program := shutil.which(command[0], path=folders)):
+        os.execv(program, [program, *command[1:]])
     os.execv(sys.executable, [sys.executable, *_interpreter_options(arguments), *command])
 
 

@@ -9,9 +9,9 @@ from torch.nn.utils.parametrize import is_parametrized
 from ._batch_norm.module import SyncBatchNorm
 from ._distributed import groups
 from ._fuse import fuse_activations, unfuse
-from ._models.convert import OUR_ATTRIBUTES, convert_sync_batchnorm
+from ._models.convert import OUR_ATTRIBUTES, UNSAID, convert_sync_batchnorm
 from ._models.replace import DROPPED, Change, change_in_place
-from ._torch.distributed import is_sharded
+from ._torch.fsdp import is_sharded
 
 # Lightning comes under two names, and a trainer knows only the LayerSync of its own.
 if TYPE_CHECKING or "lightning.pytorch" in sys.modules or "pytorch_lightning" not in sys.modules:
@@ -24,6 +24,8 @@ else:
 
 __all__ = ["SyncNorm"]
 
+_SAVED = *OUR_ATTRIBUTES, "forward"
+
 
 class SyncNorm(LayerSync):
     """Converts the model when training starts, and undoes just that at the end.
@@ -33,7 +35,7 @@ class SyncNorm(LayerSync):
     """
 
     def __init__(
-        self, process_group: Any = None, *, skip_nonfinite: bool = False, fuse: bool = False
+        self, process_group: Any = None, *, skip_nonfinite: bool = UNSAID, fuse: bool = False
     ) -> None:
         groups.check_type(process_group)
         self._process_group = process_group
@@ -44,7 +46,7 @@ class SyncNorm(LayerSync):
 
     def apply(self, model: nn.Module) -> nn.Module:
         before = {
-            name: (type(layer), {key: vars(layer).get(key, DROPPED) for key in OUR_ATTRIBUTES})
+            name: (type(layer), {key: vars(layer).get(key, DROPPED) for key in _SAVED})
             for name, layer in model.named_modules()
         }
         model = convert_sync_batchnorm(
@@ -64,8 +66,9 @@ class SyncNorm(LayerSync):
             unfuse(model)
         while self._undo:
             layer, (cls, attributes) = self._undo.pop()
-            if isinstance(layer, SyncBatchNorm) and not (
+            is_as_we_left_it = "_was" in vars(type(layer)) or not (
                 is_parametrized(layer) or is_sharded(layer)
-            ):
+            )
+            if isinstance(layer, SyncBatchNorm) and is_as_we_left_it:
                 change_in_place(layer, (cls, attributes))
         return model

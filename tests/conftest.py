@@ -41,7 +41,7 @@ CORE = (
     "|test_capture.py::test_(ordinary|later|copy|users_own|checkpointed)|test_pattern\\["
     "|one_graph_for_all|test_exchange_kernel_compiles"
     "|test_private_names|test_accepted|test_state|test_what_is_read|test_generated"
-    "|test_default_eps|test_conversion.py::test_tools|monai|fvcore|cpu-(training|compiled|fused|like_plain|leftovers|groups)-"
+    "|test_default_eps|test_conversion.py::test_tools|monai|fvcore|cpu-(training|compiled|fused|leftovers|from_outside)-"
 )
 
 # Long tests that repeat another on a further model, architecture, size or fault.

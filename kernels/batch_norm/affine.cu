@@ -32,26 +32,41 @@ struct Running {
   int64 batches;
 };
 
+DEVICE double unbiased_variance(const Channel& batch) {
+  return batch.variance * batch.count / fmax(batch.count - 1, 1.0);
+}
+
+// A cumulative average takes a batch in all channels or in none, as they share its count.
+DEVICE bool is_batch_skipped(const Arguments& a) {
+  if (!(kTraining && a.momentum < 0 && a.skip_nonfinite && a.running_mean)) return false;
+  bool is_finite = true;
+#pragma unroll 1
+  for (int c = threadIdx.x; c < a.geometry.channels; c += kThreads) {
+    const Channel batch(a.norm, a.geometry.channels, c);
+    is_finite &= isfinite(Acc(RunningMean(Acc(batch.mean)))) && isfinite(Acc(RunningVar(Acc(unbiased_variance(batch)))));
+  }
+  return !__syncthreads_and(is_finite);
+}
+
 DEVICE void update_running_stats(const Arguments& a, int c, const Running& old, const Channel& batch) {
   const double share = a.momentum < 0 ? 1.0 / old.batches : a.momentum;
-  const double unbiased = batch.variance * batch.count / fmax(batch.count - 1, 1.0);
   const RunningMean mean = RunningMean(Acc((1 - share) * Acc(old.mean) + share * batch.mean));
-  const RunningVar var = RunningVar(Acc((1 - share) * Acc(old.variance) + share * unbiased));
+  const RunningVar var = RunningVar(Acc((1 - share) * Acc(old.variance) + share * unbiased_variance(batch)));
   if (a.skip_nonfinite && !(isfinite(Acc(mean)) && isfinite(Acc(var)))) return;
   if (batch.count > 0) a.running_mean[c] = mean;
   if (batch.count > 1) a.running_var[c] = var;
 }
 
-// Whether the ranks were at one layer, now and before. If not, the batch does not count.
-DEVICE bool is_in_step(const Arguments& a, int c, double last_total, bool is_halted) {
+// A batch counts if the ranks were at one layer, and nothing has left it out.
+DEVICE bool batch_counts(const Arguments& a, int c, double last_total, bool is_left_out) {
   const bool agrees = a.ticket.agrees_in_forward(last_total);
-  if (agrees && !is_halted) return true;
+  if (agrees && !is_left_out) return true;
   if (c == 0 && !agrees) a.alarm.raise(a.ticket.identity);
   if (c == 0 && a.num_batches_tracked) --*a.num_batches_tracked;
   return false;
 }
 
-DEVICE Affine prepare_channel(const Arguments& a, int c, bool is_owner) {
+DEVICE Affine prepare_channel(const Arguments& a, int c, bool is_owner, bool is_skipped) {
   const int channels = a.geometry.channels;
   Running running = {};
   if (is_owner || !kTraining)
@@ -62,7 +77,7 @@ DEVICE Affine prepare_channel(const Arguments& a, int c, bool is_owner) {
   const Channel channel = kTraining ? Channel(a.norm, channels, c)
                                     : Channel(a.norm, channels, c, Acc(running.mean), Acc(running.variance));
   if (is_owner) {
-    if (kTraining && is_in_step(a, c, last_total, is_halted) && a.running_mean)
+    if (kTraining && batch_counts(a, c, last_total, is_halted || is_skipped) && a.running_mean)
       update_running_stats(a, c, running, channel);
     if (!kTraining && a.norm.statistics) {
       a.norm.statistics[c] = channel.mean;
@@ -87,6 +102,7 @@ DEVICE void affine(const Arguments& a) {
   Affine affines[Walk::kSlots];
   follow_previous_kernel();
   a.ticket.write(kClosed);
+  const bool is_skipped = is_batch_skipped(a);
 
   traverse<kResidual ? 2 : 1, Order::kBackwards>(
       walk, all_aligned(a.input, a.residual, a.output),
@@ -98,7 +114,7 @@ DEVICE void affine(const Arguments& a) {
       },
       [&] {
         share_by_channel(walk, affines,
-                         [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner); });
+                         [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner, is_skipped); });
       },
       [&](const Position& at, const Loaded<Mask>& loaded) {
         Acc output[kLanes];

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .activations import is_piecewise
-from .layout import dense_strides
+from .layout import dense_strides, is_laid_out, memory_format
 
 
 class Options(NamedTuple):
@@ -44,6 +44,26 @@ class Inputs(NamedTuple):
         return Inputs(self.input, self.weight, self.bias, self.residual, self.mask)
 
 
+class Add(NamedTuple):
+    """How the user's code adds a norm's output and a residual."""
+
+    is_residual_first: bool
+    is_in_place: bool
+
+    def is_fusable(self, input: Tensor, residual: Tensor) -> bool:
+        """Whether the sum has the output's type and strides. Dynamo only predicts those."""
+        if residual.dtype is not input.dtype:
+            return False
+        if not self.is_residual_first or (input.is_contiguous() and residual.is_contiguous()):
+            return True
+        like = memory_format(input)
+        return residual.is_contiguous(memory_format=like) or is_laid_out(residual, like)
+
+    def run(self, output: Tensor, residual: Any) -> Tensor:
+        first, second = (residual, output) if self.is_residual_first else (output, residual)
+        return first.clone().add_(second) if self.is_in_place else first + second
+
+
 RUNNING = "running_mean", "running_var", "num_batches_tracked"
 
 
@@ -75,7 +95,8 @@ class Spec(NamedTuple):
     def of(cls, inputs: Inputs, options: Options, for_backward: bool, in_op: bool) -> "Spec":
         x = inputs.input
         types = Types._make(None if tensor is None else tensor.dtype for tensor in inputs)
-        return cls(tuple(x.shape), dense_strides(x), x.device, types, options, for_backward, in_op)
+        strides = dense_strides(x, options.inplace and not in_op)
+        return cls(tuple(x.shape), strides, x.device, types, options, for_backward, in_op)
 
     @property
     def overwrites(self) -> bool:

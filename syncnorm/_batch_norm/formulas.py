@@ -5,9 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Proxy
 
 from .._distributed.exchange import DOUBLE_BACKWARD, Exchange
 from .._gate import strided
+from .._torch.tensors import write
 from .activations import ACTIVATIONS, activate
 from .algorithm import Gradients
 from .call import Inputs, Needs, Options, Saved
@@ -22,8 +24,14 @@ def forward(inputs: Inputs, options: Options) -> Tensor:
     if batches is not None:  # First, as torch.func may refuse this write, and allows the others.
         batches.add_(1)
         share = 1 / float(batches) if share is None else share
+    drafts = inputs
+    if options.training and options.skip_nonfinite and inputs.running_mean is not None:
+        mean, var = (_copy_of(each, inputs.input) for each in inputs.running[:2])
+        drafts = inputs._replace(running_mean=mean, running_var=var)
     try:
-        output = _normalise(inputs, options, valid, share or 0.0)
+        output = _normalise(drafts, options, valid, share or 0.0)
+        if drafts is not inputs:
+            _keep_if_finite(inputs, drafts, is_whole=options.momentum is None)
     except Exception:
         if batches is not None:
             batches.sub_(1)
@@ -31,6 +39,23 @@ def forward(inputs: Inputs, options: Options) -> Tensor:
     if residual is not None:
         output = output + residual
     return activate(keep_valid(valid, output), options.activation, options.negative_slope)
+
+
+def _copy_of(running: Tensor, input: Any) -> Any:
+    """fx records only the ops that have one of its values."""
+    if isinstance(input, Proxy) and not isinstance(running, Proxy):
+        return input.new_empty(running.shape, dtype=running.dtype).copy_(running)
+    return running.clone()
+
+
+def _keep_if_finite(inputs: Inputs, drafts: Inputs, is_whole: bool) -> None:
+    (mean, var, batches), (new_mean, new_var, _) = inputs.running, drafts.running
+    finite = new_mean.isfinite() & new_var.isfinite()
+    if is_whole:
+        finite = finite.all()
+        write(batches, batches - (~finite).long())
+    for old, new in (mean, new_mean), (var, new_var):
+        write(old, torch.where(finite, new.detach(), old))
 
 
 def _normalise(inputs: Inputs, options: Options, valid: Tensor | None, share: float) -> Tensor:

@@ -11,13 +11,15 @@ from .._checks import check_distribution
 from .._distributed import binding, debug, groups
 from .._distributed.groups import Asked
 from .._distributed.routing import begin, known_exchange, link
+from .._gate import has_strides
 from .._plan_cache import PlanCache, Shortcuts
 from .._torch.dynamo import is_our_capture
 from .._torch.tensors import call_through, is_traced, overriding
 from .._torch.tracing import Route, is_plain_pass, is_really_exporting, route, run_while_tracing
 from . import formulas
+from .activations import activate
 from .autograd import SyncBatchNormFunction, apply, native_function
-from .call import Inputs, Options, Spec
+from .call import Add, Inputs, Options, Spec
 from .checks import as_number, check_activation, check_arguments, check_mask, is_checked_for_good
 from .layout import dense_strides
 from .ops import traced_call
@@ -31,7 +33,9 @@ def _resized(plan: EagerPlan, inputs: tuple[Any, ...]) -> EagerPlan | None:
         return None
     if plan.function is None and not _is_like_checked(inputs):  # C++ guards against those.
         return None
-    resized = prepare(Spec(tuple(input.shape), dense_strides(input), *spec[2:]))
+    if (strides := dense_strides(input)) != input.stride() and not has_strides(input, strides):
+        return None
+    resized = prepare(Spec(tuple(input.shape), strides, *spec[2:]))
     return resized if native_function(resized) or resized.gate.learns(inputs) else None
 
 
@@ -62,7 +66,7 @@ def sync_batch_norm(
     activation: str | None = None,
     negative_slope: float = 0.01,
     inplace: bool = False,
-    skip_nonfinite: bool = False,
+    skip_nonfinite: bool = True,
     mask: Tensor | None = None,
 ) -> Tensor:
     """`activation(batch_norm(input) + residual)`, with the statistics of all ranks together.
@@ -108,8 +112,22 @@ def _try_plan(plan: EagerPlan, inputs: Any, group: "Asked | None", name: str | N
     return apply(plan, Inputs(*inputs), exchange, identity) if plan.gate.knows(inputs) else None
 
 
+def _is_transposed_sequence(input: Any) -> bool:
+    """It is common, and the gate's copy of it would take the checks at each call."""
+    if type(input) is not Tensor or input.layout is not torch.strided or input.is_nested:
+        return False
+    if input.dim() != 3 or input.is_contiguous() or not input.mT.is_contiguous():
+        return False
+    return (
+        input.untyped_storage().nbytes()
+        >= (input.storage_offset() + input.numel()) * input.itemsize
+    )
+
+
 def _new_call(inputs: Inputs, options: Options, group: "Asked | None", name: str | None) -> Tensor:
     way = route(inputs)
+    if way is Route.EAGER and not options.inplace and _is_transposed_sequence(inputs.input):
+        return batch_norm(inputs._replace(input=inputs.input.contiguous()), options, group, name)
     options = options._replace(momentum=as_number(options.momentum), eps=as_number(options.eps))
     if way in (Route.TORCH_OPS, Route.FORMULAS):
         return _with_torch_ops(inputs, options, group, way)
@@ -160,10 +178,6 @@ def _with_torch_ops(inputs: Inputs, options: Options, group: "Asked | None", way
             "cannot synchronise a SyncBatchNorm. Call model.eval() first, or for this rank's batch "
             "alone run inside `with syncnorm.local(model):`"
         )
-    if options.training and options.skip_nonfinite and inputs.running_mean is not None:
-        raise RuntimeError(
-            "a traced or transformed call cannot keep skip_nonfinite=True. Call model.eval() first"
-        )
     if way is Route.FORMULAS:
         check_arguments(inputs, options, is_alone=True)
         inputs = counted_once(inputs, options, False) if options.training else inputs
@@ -198,10 +212,23 @@ def _record_as_one_node() -> None:
 
 
 def batch_norm_node(
-    inputs: tuple[Any, ...], options: tuple[Any, ...], group: str | None, name: str | None
+    inputs: tuple[Any, ...],
+    options: tuple[Any, ...],
+    group: str | None,
+    name: str | None,
+    add: tuple[bool, bool] | None = None,
 ) -> Tensor:
-    if group is None:
-        return batch_norm(inputs, options, None, None)
-    if name is None and not is_traced(inputs[0]):  # The graph runs as Dynamo has recorded it.
-        name = binding.name_by_tensor(Inputs(*inputs).own)
-    return batch_norm(inputs, options, groups.named(group), name)
+    """`add` is the one that fusion has folded in, if any."""
+    if group is not None and name is None and not is_traced(inputs[0]):
+        name = binding.name_by_tensor(Inputs(*inputs).own)  # Dynamo's graph runs as it is.
+    asked = None if group is None else groups.named(group)
+    if add is not None and not Add(*add).is_fusable(inputs[0], inputs[3]):
+        return unfused(inputs, options, asked, name, Add(*add))
+    return batch_norm(inputs, options, asked, name)
+
+
+def unfused(inputs: Any, options: Any, group: "Asked | None", name: str | None, add: Add) -> Tensor:
+    inputs, options = Inputs(*inputs), Options(*options)
+    alone = inputs._replace(residual=None), options._replace(activation=None)
+    total = add.run(batch_norm(*alone, group, name), inputs.residual)
+    return activate(total, options.activation, options.negative_slope)

@@ -1,6 +1,7 @@
 """Memory layouts. Any dense tensor is an array [outer][channels][inner] in memory."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 
 import torch
@@ -14,14 +15,39 @@ def split(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, int]:
     return total // (channels * inner), channels, inner
 
 
-def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The strides of a tensor without gaps or overlaps, in this one's order of dimensions."""
-    if type(tensor) is Tensor and (
-        tensor.is_contiguous(memory_format=torch.channels_last) or tensor.is_contiguous()
-    ):
+def is_laid_out(tensor: Tensor, like: torch.memory_format) -> bool:
+    """Whether its dimensions are in that order, with or without gaps."""
+    order = [*range(tensor.dim() - 1, -1, -1)]
+    if like != torch.contiguous_format:
+        order = [1, *order[:-2], 0]
+    steps = [tensor.stride(dim) for dim in order if tensor.shape[dim] != 1]
+    return all(0 < a <= b for a, b in pairwise(steps))
+
+
+def memory_format(tensor: Tensor) -> torch.memory_format:
+    """That of the output, as with torch's layers: channels-last if the input is, gaps aside."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+    if last is None or tensor.is_contiguous() or not is_laid_out(tensor, last):
+        return torch.contiguous_format
+    return last
+
+
+def _is_standard(tensor: Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=torch.channels_last) or tensor.is_contiguous()
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    """With the strides of its output."""
+    kept = torch.preserve_format if _is_standard(tensor) else memory_format(tensor)
+    return torch.empty_like(tensor, memory_format=kept)
+
+
+def dense_strides(tensor: Tensor, overwrites: bool = False) -> tuple[int, ...]:
+    """Of the output. One that overwrites the input keeps any order of dimensions."""
+    if type(tensor) is Tensor and _is_standard(tensor):
         return tensor.stride()
     outline = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
-    return torch.empty_like(outline).stride()
+    return (torch.empty_like(outline) if overwrites else empty_like(outline)).stride()
 
 
 def open_bits_bytes(

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._distributed.binding import called
 from .._torch import autograd, tensors
+from .._torch.modules import own_attribute
 
 ATTRIBUTE = "_masks"
 _Masks = tuple[tuple[Tensor, int], ...]  # Equal ones have the same number.
@@ -189,6 +190,11 @@ def first_passes_masks() -> Any:
     if blocks and autograd.in_custom_forward():
         raise _unknown_masks("inside another")
     return _only(blocks)
+
+
+def mask_of(layer: nn.Module, input: Any) -> Tensor | None:
+    holder = own_attribute(layer, ATTRIBUTE)
+    return None if holder is None else mask_for(holder, input)
 
 
 def mask_for(holder: Any, input: Any) -> Tensor | None:

@@ -1,5 +1,6 @@
 """The batch-norm layer."""
 
+import abc
 import copy
 from typing import Any, ClassVar, NoReturn
 
@@ -8,37 +9,22 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from .._distributed import binding, debug, groups
-from .._torch.dynamo import announce_call, is_our_capture
+from .._distributed import binding, groups
+from .._torch.dynamo import announce_call
 from .._torch.leaves import is_traced_inside_a_model, record_call
-from .._torch.modules import own_attribute, tables
-from .._torch.tracing import needs_torch_ops
+from .._torch.modules import BatchNormBase
 from . import masking, notes, stays
 from .checks import as_number, check_settings
-from .functional import batch_norm
+from .layer_call import OwnSettings, read_and_run
+from .redirect import redirected
+
+TORCHS_CLASSES = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
-class SyncBatchNorm(nn.BatchNorm2d):
-    """Batch norm over the samples of all ranks, for (N, C, *) input of 2 or more dimensions.
-
-    The arguments are those of `nn.SyncBatchNorm`, and:
-
-    Args:
-        process_group: None means the ranks that SYNCNORM_GROUP picks, by default all, or a
-            local batch norm in a job of one rank. A group that is passed is always all-reduced
-            over.
-        bias: False keeps the weight and drops the bias.
-        inplace: Writes the output over the input, and rebuilds from it what backward needs.
-        skip_nonfinite: Leaves a channel's running statistics alone when a batch would make
-            them infinite or NaN.
-    """
-
-    __module__ = "syncnorm"  # Pickles name the public path.
+class Layer(OwnSettings):
+    """All of `SyncBatchNorm` but its being a `BatchNorm2d`, which a converted layer may not be."""
 
     # Defaults for layers that come from a pickle or a conversion.
-    process_group: Any = None
-    inplace = False
-    skip_nonfinite = False
     _origin: type[nn.Module] | None = None  # What it was before conversion.
     _last_dims: int | None = None
     _stay: Any = None  # Set inside `syncnorm.local`.
@@ -61,13 +47,14 @@ class SyncBatchNorm(nn.BatchNorm2d):
         *,
         bias: bool = True,
         inplace: bool = False,
-        skip_nonfinite: bool = False,
+        skip_nonfinite: bool = True,
     ) -> None:
         if not hasattr(num_features, "__index__") or num_features < 1:
             raise ValueError(f"num_features must be a positive integer; got {num_features!r}")
         check_settings(eps, as_number(momentum), training=False)
         groups.check_type(process_group)
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        settings = num_features, eps, momentum, affine, track_running_stats, device, dtype
+        super().__init__(*settings)
         if not bias:
             self.register_parameter("bias", None)
         self.process_group = process_group
@@ -98,7 +85,7 @@ class SyncBatchNorm(nn.BatchNorm2d):
         elif isinstance(output, Tensor):
             state = self.__dict__
             state["_last_run"] = activation, residual is not None, None
-            if self._origin is None:
+            if self._origin is None or isinstance(self, nn.SyncBatchNorm):
                 state["_last_dims"] = output.dim()
         return output
 
@@ -117,11 +104,14 @@ class SyncBatchNorm(nn.BatchNorm2d):
         """What `print(model)` shows."""
         cls = type(self)
         name = f"syncnorm.{cls.__name__}" if cls.__module__.startswith("syncnorm") else cls.__name__
-        return name if _ours(cls) is cls else f"{name}[{cls.__bases__[0].__name__}]"
+        is_foreign = _ours(cls) is not cls and self._origin not in (None, *TORCHS_CLASSES)
+        return f"{name}[{cls.__bases__[0].__name__}]" if is_foreign else name
 
     def extra_repr(self) -> str:
-        flags = [f", {flag}=True" for flag in ("inplace", "skip_nonfinite") if getattr(self, flag)]
-        return super().extra_repr() + "".join(flags)
+        flags = ", inplace=True" if self.inplace else ""
+        return (
+            super().extra_repr() + flags + ("" if self.skip_nonfinite else ", skip_nonfinite=False")
+        )
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError(
@@ -148,24 +138,47 @@ class SyncBatchNorm(nn.BatchNorm2d):
         return _ours(type(self)), (self.num_features,), self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        binding.bind({vars(self).pop("_name", None) or "": self})
+        super().__setstate__({key: value for key, value in state.items() if key != "_name"})
+        binding.bind({state.get("_name") or "": self})
         if type(self).__module__.startswith("syncnorm"):
             self.__class__ = class_for(_ours(type(self)), self._origin)
 
-    def __copy__(self) -> "SyncBatchNorm":
+    def __copy__(self) -> "Layer":
         twin = type(self).__new__(type(self))
         twin.__setstate__(self._lasting_state())
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Layer":
         twin = memo[id(self)] = type(self).__new__(type(self))
         memo[id(self.process_group)] = self.process_group  # The copy shares the group.
         twin.__setstate__(copy.deepcopy(self._lasting_state(), memo))
         return twin
 
 
-binding.classes.add(SyncBatchNorm)
+class SyncBatchNorm(Layer, nn.BatchNorm2d, metaclass=abc.ABCMeta):
+    """Batch norm over the samples of all ranks, for (N, C, *) input of 2 or more dimensions.
+
+    The arguments are those of `nn.SyncBatchNorm`, and:
+
+    Args:
+        process_group: None means the ranks that SYNCNORM_GROUP picks, by default all, or a
+            local batch norm in a job of one rank. A group that is passed is always all-reduced
+            over.
+        bias: False keeps the weight and drops the bias.
+        inplace: Writes the output over the input, and rebuilds from it what backward needs.
+        skip_nonfinite: Leaves a channel's running statistics alone when a batch would make
+            them infinite or NaN. With `momentum=None` it skips such a batch whole.
+    """
+
+    __module__ = "syncnorm"  # Pickles name the public path.
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        """Every converted layer counts as an instance."""
+        return True if cls is SyncBatchNorm and issubclass(other, Layer) else NotImplemented
+
+
+binding.classes.add(Layer)
 
 
 def _ours(cls: Any) -> Any:
@@ -175,15 +188,33 @@ def _ours(cls: Any) -> Any:
 _made: dict[tuple[type, type], Any] = {}
 
 
-def class_for(ours: type[SyncBatchNorm], origin: Any) -> type[SyncBatchNorm]:
-    """Our class, or for a layer from outside torch one that is also an `origin`: its library must
-    still recognise it, and it must keep methods such as a `train` that leaves it frozen."""
-    if origin in (None, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+def class_for(ours: Any, origin: Any) -> type[Layer]:
+    """A class that is ours and an `origin`: other code must still recognise the layer, and it must
+    keep methods such as a `train` that leaves it frozen. A forward that is not known stays too."""
+    if origin is None or (ours, origin) == (SyncBatchNorm, nn.BatchNorm2d):
         return ours
-    members = {"forward": ours.forward, "__module__": ours.__module__, "_made_from": ours}
     if (ours, origin) not in _made:
-        _made[ours, origin] = type(ours.__name__, (origin, ours), members)
+        members: dict[str, Any] = {"__module__": ours.__module__, "_made_from": ours}
+        if origin in (BatchNormBase, *TORCHS_CLASSES):
+            bases = Layer if ours is SyncBatchNorm else ours, origin
+        else:  # Its `super().forward` comes to ours.
+            stem = next((cls for cls in TORCHS_CLASSES if issubclass(origin, cls)), BatchNormBase)
+            bases = origin, class_for(ours, stem)
+            is_known = ours is not SyncBatchNorm or has_torchs_forward(origin)
+            members["forward"] = ours.forward if is_known else _redirected_forward
+        _made[ours, origin] = type(ours.__name__, bases, members)
     return _made[ours, origin]
+
+
+def has_torchs_forward(cls: type) -> bool:
+    return next(each for each in cls.__mro__ if "forward" in vars(each)) in (
+        BatchNormBase,
+        nn.SyncBatchNorm,
+    )
+
+
+def _redirected_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return redirected(self, self._origin.forward, self, *args, **kwargs)
 
 
 def run_layer(
@@ -203,50 +234,5 @@ def run_layer(
         extras = {"residual": residual, "activation": activation, "negative_slope": negative_slope}
         extras = {} if residual is None and activation is None else extras
         extras |= {} if mask is None else {"mask": mask}
-        return record_call(layer, SyncBatchNorm.forward, run_layer, input, **extras)
-    is_traced = is_dynamo_compiling()
-    state = {} if is_traced else layer.__dict__
-    if mask is None and (is_traced or masking.ATTRIBUTE in state):  # noqa: SIM102
-        if (holder := own_attribute(layer, masking.ATTRIBUTE)) is not None:
-            mask = masking.mask_for(holder, input)
-    (parameters, buffers), training = tables(layer), layer.training
-    weight = parameters["weight"] if "weight" in parameters else layer.weight
-    bias = parameters["bias"] if "bias" in parameters else layer.bias
-    mean = buffers["running_mean"] if "running_mean" in buffers else layer.running_mean
-    var = buffers["running_var"] if "running_var" in buffers else layer.running_var
-    batches = buffers.get("num_batches_tracked") if training else None
-    tracks = layer.track_running_stats
-    if weight is None and (mean is None or not tracks):
-        _check_channels(layer, input)
-
-    # torch's layer lacks our attributes, and reading a missing one takes microseconds.
-    own = layer if isinstance(layer, SyncBatchNorm) else _Defaults
-    # The fields of `Inputs` and `Options`.
-    inputs = input, weight, bias, residual, mask, mean, var, batches
-    uses_batch = training or (mean is None and var is None)
-    options = (
-        uses_batch, tracks, layer.momentum, layer.eps, activation, negative_slope, own.inplace,
-        own.skip_nonfinite,
-    )  # fmt: skip
-    group = name = None
-    if training and not ((is_traced or stays.ATTRIBUTE in state) and stays.is_local(layer)):
-        group = groups.resolve(layer.process_group)
-    if group is not None and not is_traced:
-        name = binding.name_of(layer) if debug.watcher is None else debug.name_of(layer)
-    elif group is not None and debug.watcher is not None and not is_our_capture():
-        name = torch.compiler.disable(debug.name_of, reason=debug.RUNS_EAGERLY)(layer)
-    return batch_norm(inputs, options, group, name)
-
-
-class _Defaults:
-    inplace = skip_nonfinite = False
-
-
-def _check_channels(layer: Any, input: Tensor) -> None:
-    """For a layer with no tensor of its own that the input could be checked against."""
-    if needs_torch_ops(input) or not isinstance(input, Tensor) or input.dim() < 2:
-        return
-    if input.shape[1] != layer.num_features and isinstance(layer, SyncBatchNorm):
-        raise ValueError(
-            f"input has {input.shape[1]} channels, but num_features is {layer.num_features}"
-        )
+        return record_call(layer, Layer.forward, run_layer, input, **extras)
+    return read_and_run(layer, input, residual, activation, negative_slope, mask)

@@ -6,11 +6,11 @@ their bindings.
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._distributed.binding import binding_of
-
-is_used = False  # Whether any of torch's layers has been fused.
+from .._torch.dynamo import announce_call
 
 
 def of(layer: nn.Module) -> dict[str, Any]:
@@ -21,3 +21,12 @@ def tell_fusion(layer: nn.Module, *call: Any) -> None:
     """Called while Dynamo traces the layer."""
     if (fusion := of(layer).get("_fusion")) is not None:
         fusion.mark(layer, *call)
+
+
+def after_call(layer: nn.Module, output: Tensor, activation: str | None) -> Tensor:
+    """For one of torch's layers. Returns the output."""
+    if is_dynamo_compiling():
+        announce_call(layer, output, tell_fusion)
+    else:
+        binding_of(layer).notes["_last_run"] = activation, False, None
+    return output

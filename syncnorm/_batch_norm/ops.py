@@ -20,6 +20,7 @@ from .._gate import has_strides, strided
 from .._torch.custom_ops import decoder, define, encode, optional_tensors, present, spread
 from .._torch.inductor import rewrite_graphs_with
 from .._torch.tensors import is_traced
+from .._torch.tracing import is_profiled, label
 from . import layout, masking, merging, op_plans
 from .call import RUNNING, Inputs, LocalGradients, Needs, Options, Saved, Spec
 from .plan import EagerPlan, Plan, write_back
@@ -59,6 +60,14 @@ local_stats = define(
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    if not is_profiled():
+        return _forward(*arguments)
+    inputs = Inputs(*arguments[: len(Inputs._fields)])
+    with label(name_by_tensor(inputs.weight) or name_by_tensor(inputs.running_mean)):
+        return _forward(*arguments)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Given `sums`, only the second step, and else both. A mutating op cannot return a list, so an
     empty tensor stands for a result that is absent."""
     *tensors, sums, alias, _, identity, text, for_backward = arguments
@@ -95,7 +104,7 @@ def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs, (text, for_backward) = Inputs(*arguments[: len(Inputs._fields)]), arguments[-2:]
-    output, kept, bits = torch.empty_like(inputs.input), None, None
+    output, kept, bits = layout.empty_like(inputs.input), None, None
     spec = Spec.of(inputs._replace(input=output), _options(text), for_backward, in_op=True)
     if spec.options.training:
         kept = _fake_sums(output)
@@ -151,7 +160,7 @@ def _run_backward_stats(*arguments: Any) -> list[Tensor]:
 def _fake_backward_stats(*arguments: Any) -> list[Tensor]:
     saved, needs, gives_g = Saved(*arguments[_SAVED]), _needs(arguments[_OWN]), arguments[_GIVES_G]
     models = (saved.weight, needs.weight), (saved.bias, needs.bias), (saved.values, gives_g)
-    results = [torch.empty_like(like) for like, exists in models if exists and like is not None]
+    results = [layout.empty_like(like) for like, exists in models if exists and like is not None]
     return [_fake_sums(saved.values), *results]
 
 
@@ -171,7 +180,7 @@ def _run_backward_data(*arguments: Any) -> Tensor:
 
 
 def _fake_backward_data(*arguments: Any) -> Tensor:
-    return torch.empty_like(Saved(*arguments[_SAVED]).values)
+    return layout.empty_like(Saved(*arguments[_SAVED]).values)
 
 
 backward_data = define(

@@ -110,6 +110,12 @@ class _Channels:
         return activation.backward(gradient, value if extra is None else value.add_(extra), slope)
 
 
+def _is_skipped(mean: Tensor, var: Tensor, batch: _Channels, count: float) -> bool:
+    """A cumulative average takes a batch in all channels or in none, as they share its count."""
+    values = batch.mean.to(mean.dtype), (batch.variance * count / max(count - 1, 1)).to(var.dtype)
+    return batch.options.skip_nonfinite and not all(each.isfinite().all() for each in values)
+
+
 def _update_running(
     mean: Tensor, var: Tensor, share: float, batch: _Channels, count: float
 ) -> None:
@@ -179,7 +185,12 @@ class ReferenceSteps:
             if share is None:
                 assert batches is not None
                 share = 1 / int(batches)
-            _update_running(mean, var, share, channels, float(sums[-1].floor()))
+            count = float(sums[-1].floor())
+            if options.momentum is None and _is_skipped(mean, var, channels, count):
+                assert batches is not None
+                batches.sub_(1)
+            else:
+                _update_running(mean, var, share, channels, count)
         if options.inplace and spec.for_backward and channels.lost.any():
             warn_of_lost_channel(int(channels.lost.nonzero()[0]))
 

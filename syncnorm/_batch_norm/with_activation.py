@@ -12,7 +12,9 @@ from .._torch.leaves import is_traced_inside_a_model, record_call
 from .._torch.modules import has_hooks
 from .._torch.tracing import has_function_modes
 from . import activations
-from .module import SyncBatchNorm
+from .module import Layer
+
+_TIMM_FORWARDS = "BatchNormAct2d.forward", "SyncBatchNormAct.forward"
 
 
 class _ConversionAlarm:
@@ -29,7 +31,7 @@ class _ConversionAlarm:
         raise AttributeError("qconfig")
 
 
-class SyncBatchNormAct(SyncBatchNorm):
+class SyncBatchNormAct(Layer):
     """`act(drop(norm(input)))`, in one kernel where the two children allow it.
 
     Only conversion makes these. Pickles name this class, so it must stay importable from here.
@@ -42,14 +44,24 @@ class SyncBatchNormAct(SyncBatchNorm):
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         if isinstance(input, Proxy) and is_traced_inside_a_model(self, input):
             return record_call(self, SyncBatchNormAct.forward, _run, input)
-        drop, act = self.drop, self.act
-        known = activations.of_module(act)
-        if known is None or type(drop) is not nn.Identity or _would_be_missed(act, drop):
-            return act(drop(super().forward(input)))
-        return super().forward(input, activation=known[0], negative_slope=known[1])
+        activation, slope = fused_activation(self)
+        output = Layer.forward(self, input, activation=activation, negative_slope=slope)
+        return self.act(self.drop(output)) if activation is None else output
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name != "qconfig" or name in vars(self)]
+
+
+def is_timms(forward: Any) -> bool:
+    return forward.__module__.startswith("timm.") and forward.__qualname__ in _TIMM_FORWARDS
+
+
+def fused_activation(layer: Any) -> tuple[str | None, float]:
+    """With its slope. None if the two children must be called."""
+    drop, act = layer.drop, layer.act
+    known = activations.of_module(act)
+    is_fused = known is not None and type(drop) is nn.Identity and not _would_be_missed(act, drop)
+    return known if known is not None and is_fused else (None, 0.01)
 
 
 def _would_be_missed(act: nn.Module, drop: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._torch.ddp import running_ddp
-from .._torch.distributed import sharded_modules
+from .._torch.fsdp import sharded_modules
 from .._torch.modules import BatchNormBase, tables
 
 # As the kernels number them.
@@ -20,6 +20,7 @@ DIRECTIONS = "closed", "forward", "backward", "double backward", "in DDP's broad
 NAMED, TAGS, _ADDRESSES = 1 << 24, (1 << 20) - 1, (1 << 24) - 3
 _WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
+SETTINGS = "syncnorm_settings"  # The attribute of a plain layer that `patch` has synchronised.
 classes: set[type] = set()  # Of the layers that run on our code: torch's own is one under `patch`.
 
 
@@ -30,6 +31,7 @@ class Binding:
         self.layer = weakref.ref(layer, functools.partial(_bindings.pop, id(layer)))
         self.name: str | None = None
         self.is_wrapped = False  # The name is from DDP or FSDP, and no conversion changes it.
+        self.has_run = False  # In a synchronised call.
         self.notes: dict[str, Any] = {}  # Fusion's, for one of torch's layers.
 
 
@@ -45,20 +47,23 @@ def binding_of(layer: nn.Module) -> Binding:
     return _bindings.get(id(layer)) or _bindings.setdefault(id(layer), Binding(layer))
 
 
+def runs_here(layer: nn.Module) -> bool:
+    return isinstance(layer, tuple(classes)) or hasattr(vars(layer).get(SETTINGS), "process_group")
+
+
 def layers_of(model: nn.Module) -> dict[str, Any]:
     """Its synchronised batch norms, by name."""
-    kinds = tuple(classes)
-    return {name: each for name, each in model.named_modules() if isinstance(each, kinds)}
+    return {name: each for name, each in model.named_modules() if runs_here(each)}
 
 
-def _unwrapped(path: str) -> str:
+def unwrapped(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
 def bind(layers: dict[str, Any], is_wrapped: bool = False) -> None:
     """Names layers by their paths, in a model that all ranks convert or wrap alike."""
     for path, layer in layers.items():
-        if (name := _unwrapped(path)) and (is_wrapped or not binding_of(layer).is_wrapped):
+        if (name := unwrapped(path)) and (is_wrapped or not binding_of(layer).is_wrapped):
             binding_of(layer).name, binding_of(layer).is_wrapped = name, is_wrapped
     forget_tensors()
 
@@ -76,9 +81,11 @@ def known_name(layer: nn.Module) -> str | None:
 
 def name_of(layer: nn.Module) -> str | None:
     """For a synchronised call."""
-    if id(layer) not in _bindings:
-        _bind_unseen_wraps()
-    return binding_of(layer).name
+    if not (binding := binding_of(layer)).has_run:
+        binding.has_run = True
+        if binding.name is None:
+            _bind_unseen_wraps()
+    return binding.name
 
 
 def name_by_tensor(tensor: Tensor | None) -> str | None:
@@ -117,15 +124,19 @@ def identify(name: str | None, tensor: Tensor | None) -> int:
         return 0
 
 
+def all_modules() -> list[nn.Module]:
+    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+
+
 def search_heap() -> dict[nn.Module, str]:
     """Each batch norm's longest path in any module. That takes a tenth of a second, and may differ
     between ranks, so it serves only messages and debug mode."""
     paths: dict[nn.Module, str] = {}
-    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
+    for module in all_modules():
         with contextlib.suppress(AttributeError, RuntimeError, TypeError):  # It may be half built.
             for path, each in module.named_modules():
                 if isinstance(each, BatchNormBase):
-                    paths[each] = max(_unwrapped(path), paths.get(each, ""), key=len)
+                    paths[each] = max(unwrapped(path), paths.get(each, ""), key=len)
     return paths
 
 

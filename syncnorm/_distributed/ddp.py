@@ -1,4 +1,4 @@
-"""Sees DDP and FSDP wrap a model, and takes part in the steps of a DDP model that has our layers.
+"""Takes part in the steps of a DDP model that has our layers.
 
 It sets attributes on that one object. torch's class stays as it is.
 """
@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._torch import ddp as private
@@ -21,41 +20,37 @@ from .groups import CPU
 from .job import job_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_OVERRIDES = "join_hook", "__reduce_ex__", private.START_OF_FORWARD
+_OVERRIDES = (
+    "join_hook",
+    "__reduce_ex__",
+    private.CPU_CHECK,
+    private.START_OF_FORWARD,
+    private.END_OF_FORWARD,
+)
 # Every DDP model, as conversion or `patch` may yet give it our layers; and whether `joinable` has.
 _seen: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
 
-def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == "module" and isinstance(parent, DistributedDataParallel) and child is not None:
-        review(parent, child)
-    elif name == private.FSDP_CHILD and child is not None:
-        binding.bind(binding.layers_of(child), is_wrapped=True)
-
-
-register_module_module_registration_hook(_on_registration)
-
-
-def review(ddp: Any, model: nn.Module | None = None, is_asked: bool = False) -> None:
-    """Watches it if it has our layers, and else leaves it as torch has made it. Without a
-    `model`, one that has been seen before needs no new look."""
+def review(ddp: Any, model: nn.Module | None = None, is_asked: bool = False) -> bool:
+    """Watches it if it has our layers, as it returns, and else leaves it as torch has made it.
+    Without a `model`, one that has been seen before needs no new look."""
     if model is None and ddp in _seen:
-        return
+        return False
     _seen[ddp] = is_asked or _seen.get(ddp, False)
     layers = binding.layers_of(ddp.module if model is None else model)
-    if ddp.process_group.size() > 1:
+    if ddp.process_group.size() > 1 or not any(map(binding.known_name, layers.values())):
         binding.bind(layers, is_wrapped=True)
     steps = getattr(vars(ddp).get("join_hook"), "__self__", None)
     if (layers or _seen[ddp]) and not isinstance(steps, _Steps):
         _Steps(ddp)
     elif not (layers or _seen[ddp]) and isinstance(steps, _Steps):
         steps.withdraw()
+    return bool(layers)
 
 
-def review_all() -> None:
-    """After a change to which layers run on our code."""
-    for ddp in [each for each in _seen if hasattr(each, "reducer")]:  # Or its constructor failed.
-        review(ddp, ddp.module)
+def review_all() -> list[Any]:
+    """Returns those that have our layers. One without a reducer has failed in its constructor."""
+    return [ddp for ddp in [*_seen] if hasattr(ddp, "reducer") and review(ddp, ddp.module)]
 
 
 def joinable(ddp: _Model) -> _Model:
@@ -84,8 +79,8 @@ class _Steps:
         self._ddp: Any = weakref.ref(ddp)
         self._held: list[Any] | None = None
         self._tickets: Exchange | None = None
-        overrides = self.join_hook, self.reduce, self.start_forward
-        names = _OVERRIDES[:2] if private.is_traced_whole(ddp) else _OVERRIDES
+        overrides = self.join_hook, self.reduce, self.check_device, self.start_forward
+        names = _OVERRIDES[:3] if private.is_traced_whole(ddp) else _OVERRIDES
         vars(ddp).update(zip(names, overrides, strict=False))
 
     def withdraw(self) -> None:
@@ -98,9 +93,14 @@ class _Steps:
         cls: Any = type(ddp)
         make, arguments, state, *rest = cls.__reduce_ex__(ddp, protocol)
         state = {name: value for name, value in state.items() if name not in _OVERRIDES}
-        if all(isinstance(each, nn.SyncBatchNorm) for each in binding.layers_of(ddp).values()):
+        if not any(hasattr(each, "skip_nonfinite") for each in binding.layers_of(ddp).values()):
             return make, arguments, state, *rest
         return restore, (make, arguments), state, *rest
+
+    def check_device(self, model: nn.Module) -> None:
+        """DDP refuses any nn.SyncBatchNorm on the CPU, even one that has been converted."""
+        if join.unpatched_layer(model):
+            getattr(DistributedDataParallel, private.CPU_CHECK)(self._ddp(), model)
 
     def join_hook(self, **options: Any) -> Any:
         ddp = self._ddp()

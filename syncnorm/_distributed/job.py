@@ -140,6 +140,8 @@ class Job:
                     raise RuntimeError(problem) from None
                 self.obstacle = str(obstacle)
                 return self.exchange(False, device, name)
+        for listener in on_first_use:
+            listener(self)
         exchange = self.set_up(group, device, _wanted_exchange(), name)
         if _wanted_exchange() == "peer" != exchange.name and device != CPU:
             deed = f"all ranks use the {exchange.name!r} exchange: {exchange.obstacle}"
@@ -208,6 +210,7 @@ class Job:
         return Watchdog(self)
 
 
+on_first_use: list[Any] = []  # Each is given the job, when that sets up an exchange.
 jobs: "weakref.WeakKeyDictionary[Group, Job]" = weakref.WeakKeyDictionary()
 
 

@@ -120,7 +120,10 @@ def _objection(models: list[Any], ranks: set[int]) -> str:
         if problem := unpatched_layer(model.module):
             return problem
         for name, layer in binding.layers_of(model.module).items():
-            asked = groups.resolve(layer.process_group) if layer.training else None
+            holder = (
+                layer if isinstance(layer, (*binding.classes,)) else vars(layer)[binding.SETTINGS]
+            )
+            asked = groups.resolve(holder.process_group) if layer.training else None
             job = asked and job_of(groups.parent(asked))
             if job and not ranks.issuperset(job.ranks(isinstance(asked, str), name)):
                 return f"{binding.called(name)} is synchronised with ranks that are not in the join"

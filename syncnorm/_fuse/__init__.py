@@ -53,7 +53,6 @@ def _fuse(module: nn.Module, fusion: capture.Fusion, everywhere: bool) -> nn.Mod
     least = {} if everywhere else scope.least_inputs(module, blocks)
     for norm in layers_of(module).values():
         notes.of(norm)["_fusion"] = fusion
-        notes.is_used |= not isinstance(norm, SyncBatchNorm)
     for block in {*blocks, module}:
         capture.Capture(block, fusion, block in blocks, block is module, least.get(block, 0))
     return module

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._batch_norm import masking
+from .._batch_norm import masking, notes
 from .._batch_norm.module import SyncBatchNorm
 from .._torch import calls, dynamo
 from .._torch.autograd import has_saved_tensor_hooks
@@ -28,7 +29,16 @@ _TOO_SMALL = (
     "its block has too few norms, and too small an input, to pay for its guards in an eager step. "
     "fuse_activations(model, everywhere=True) fuses it all the same"
 )
+NEWEST_TORCH = 2, 16  # That the tables of what is accepted have been tested on.
 _is_on_gpu = attrgetter("is_cuda")
+
+
+def _untested_torch() -> str:
+    """A newer Dynamo may record code in ways that the audit does not know."""
+    version = tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
+    newest = ".".join(map(str, NEWEST_TORCH))
+    reason = f"torch {torch.__version__} is newer than {newest}, the last that fusion is tested on"
+    return reason if version > NEWEST_TORCH else ""
 
 
 class Fusion:
@@ -46,11 +56,15 @@ class Fusion:
         """Called while Dynamo traces a layer, for us or for the user's own torch.compile."""
         from . import nodes, patterns
 
+        if reason := _untested_torch():
+            notes.of(layer)["_last_run"] = None, False, reason
+            return self.warn(f"the model runs unfused, as {reason}")
         node.meta[nodes.LAYER] = weakref.ref(layer)
-        if isinstance(layer, SyncBatchNorm) and layer._origin is None:
+        if isinstance(layer, SyncBatchNorm) and layer._origin in (None, nn.SyncBatchNorm):
             layer._last_dims = dynamo.example(node).dim()
         if not dynamo.is_our_capture():
             add_pass(patterns.fuse_for_compiler)
+        return None
 
     def look_back(self, model: nn.Module) -> None:
         """After each forward pass."""
@@ -146,12 +160,14 @@ class Capture(calls.CallOverride):
 
     @functools.cached_property
     def _forward(self) -> Callable[..., Any]:
-        try:
-            from .forward import FusedForward
-        except ImportError as error:
-            reason = f"torch {torch.__version__} lacks a part of Dynamo ({error})"
-            return lambda block, /, *args, **kwargs: self._run_unfused(reason, block, args, kwargs)
-        return FusedForward(self._run_unfused)
+        if not (reason := _untested_torch()):
+            try:
+                from .forward import FusedForward
+
+                return FusedForward(self._run_unfused)
+            except ImportError as error:
+                reason = f"torch {torch.__version__} lacks a part of Dynamo ({error})"
+        return lambda block, /, *args, **kwargs: self._run_unfused(reason, block, args, kwargs)
 
     def _run_unfused(self, reason: str, block: nn.Module, args: Any, kwargs: Any) -> Any:
         obstacle = f"{type(block).__name__} cannot be captured: {reason}"

@@ -150,6 +150,7 @@ class _Rewriter:
         if self.writes_before[add] != self.writes_before[taker]:
             raise _LeaveError("the other term may be changed before the add")
         taker.update_arg(0, tuple(inputs_of(taker)._replace(residual=term)))
+        taker.args = *taker.args[:4], (term is add.args[0], nodes.may_write(add))  # An `Add`.
         self._absorb(norm, add)
 
     def _without_residual(self, norm: fx.Node) -> fx.Node:

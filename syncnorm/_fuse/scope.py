@@ -35,7 +35,7 @@ def blocks_to_capture(model: nn.Module) -> set[nn.Module]:
     summaries: dict[nn.Module, _Summary] = {}
 
     def summarise(module: nn.Module) -> _Summary:
-        if isinstance(module, tuple(binding.classes)):
+        if binding.runs_here(module):
             return _Summary(0, 0, False, False)
         if module in summaries:
             return summaries[module]

@@ -15,6 +15,8 @@ from .call import LEAST_P
 from .checks import check_settings
 from .functional import layer_norm
 
+_LARGEST_EPS = 1e-4  # No dropout is as small.
+
 
 class FusedDropoutResidualLayerNorm(nn.LayerNorm):
     """`layer_norm(z)` for `z = residual + dropout(input + input_bias)`, in one kernel.
@@ -61,10 +63,14 @@ class FusedDropoutResidualLayerNorm(nn.LayerNorm):
     ) -> None:
         nn.Module.__init__(self)
         check_settings(p, eps, mode, out_dtype)
+        if 0 < p <= _LARGEST_EPS and eps == 1e-5:
+            raise ValueError(
+                f"p={p} looks like an eps: unlike nn.LayerNorm, this layer takes the dropout's p "
+                "second. Give eps by name. If p is meant, set the attribute afterwards"
+            )
         if 0 < p <= LEAST_P:
             warnings.warn(
-                f"p={p} rounds to no dropout at all. If that is meant for eps, give it by name: "
-                "unlike nn.LayerNorm, this layer takes p second",
+                f"p={p} rounds to no dropout at all",
                 stacklevel=2,
             )
         is_shape = isinstance(normalized_shape, Sequence)

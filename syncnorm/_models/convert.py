@@ -1,101 +1,106 @@
 """Swaps a model's batch-norm layers for ours, and back."""
 
 import inspect
-import warnings
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.utils.parametrize import is_parametrized
 
-from .._batch_norm.module import SyncBatchNorm, class_for
-from .._batch_norm.with_activation import SyncBatchNormAct
-from .._distributed import binding, ddp, groups
+from .._batch_norm.module import Layer, SyncBatchNorm, class_for, has_torchs_forward
+from .._batch_norm.redirect import InstanceForward
+from .._batch_norm.with_activation import SyncBatchNormAct, is_timms
+from .._distributed import binding, groups
 from .._fuse import unfuse
-from .._torch.distributed import is_sharded
-from .._torch.modules import BatchNormBase
-from .patch import is_torchs_forward
+from .._torch.fsdp import is_sharded
+from .._torch.modules import BatchNormBase, is_lazy
+from .patch import review_wrapped_models
 from .replace import DROPPED, Change, describe, replace_layers
 
 _PLAIN_BY_DIMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 OUR_ATTRIBUTES = (
-    "process_group", "inplace", "skip_nonfinite", "_origin", "_last_dims", "_stay",
-    "_fusion", "_last_run", "_masks",
+    "process_group", "inplace", "skip_nonfinite", "_origin", "_last_dims", "_stay", "_fusion",
+    "_last_run", "_masks", "_own", binding.SETTINGS,
 )  # fmt: skip
-_TIMM_FORWARDS = ("BatchNormAct2d.forward", "SyncBatchNormAct.forward")
+
+
+class _Unsaid(int):
+    def __repr__(self) -> str:
+        return "True"
+
+
+UNSAID: Any = _Unsaid(True)  # The default of `skip_nonfinite`, which overrules no layer's own.
 
 
 def convert_sync_batchnorm(
-    module: nn.Module, process_group: Any = None, *, skip_nonfinite: bool = False
+    module: nn.Module, process_group: Any = None, *, skip_nonfinite: bool = UNSAID
 ) -> nn.Module:
     """Replaces every batch-norm layer in `module` with a `SyncBatchNorm`, and returns it.
 
-    The new layers hold the very same parameters, buffers and hooks, and one of another library's
-    class is still an instance of that. Layers that already have a group keep it, unless
-    `process_group` is given. A subclass with a `forward` of its own is left, with a warning.
+    The new layers hold the very same parameters, buffers and hooks, and each is still an instance
+    of the class that it had. One with a `forward` of its own keeps that. Layers that already have
+    a group keep it, unless `process_group` is given.
     """
     groups.check_type(process_group)
-    left = []
 
     def decide(name: str, layer: nn.Module) -> Change | None:
-        if isinstance(layer, SyncBatchNorm) or not isinstance(layer, BatchNormBase):
+        if isinstance(layer, Layer) or not isinstance(layer, BatchNormBase):
             return None
-        if isinstance(layer, LazyModuleMixin):
+        if is_lazy(layer):
             raise ValueError(
                 f"{describe(name, layer)} is lazy and not yet initialised: run one forward pass "
                 "before convert_sync_batchnorm"
             )
-        change = _counterpart(layer)
-        if change is None:
-            left.append(describe(name, layer))
-        return change
+        return _counterpart(layer)
 
     module = replace_layers(module, decide)
-    for layer_name in left:
-        warnings.warn(
-            f"{layer_name} has its own forward or a parametrisation, or is already sharded, so it "
-            "was not converted and syncnorm will not synchronise it",
-            stacklevel=2,
-        )
-    layers = {name: m for name, m in module.named_modules() if isinstance(m, SyncBatchNorm)}
+    layers = {name: m for name, m in module.named_modules() if isinstance(m, Layer)}
     for layer in layers.values():
-        layer.skip_nonfinite |= bool(skip_nonfinite)
+        if skip_nonfinite is not UNSAID:
+            layer.skip_nonfinite = bool(skip_nonfinite)
         if process_group is not None:
             layer.process_group = process_group
     binding.bind(layers)
-    ddp.review_all()
+    review_wrapped_models()
     return module
 
 
-SyncBatchNorm.convert_sync_batchnorm = staticmethod(convert_sync_batchnorm)
+Layer.convert_sync_batchnorm = staticmethod(convert_sync_batchnorm)
 
 
-def _counterpart(layer: nn.Module) -> Change | None:
-    cls, forward = type(layer), type(layer).forward
-    base: type[SyncBatchNorm]
-    origin: Any
-    if "forward" in vars(layer) or is_parametrized(layer) or is_sharded(layer):
-        return None
-    if forward is BatchNormBase.forward or is_torchs_forward(forward):
-        # DDP refuses an nn.SyncBatchNorm on the CPU, so that class is kept only for its methods.
-        own = {
-            name
-            for each in cls.__mro__
-            if each not in nn.SyncBatchNorm.__mro__
-            for name in vars(each)
+def _is_on_top(cls: type) -> bool:
+    """Whether a parametrisation or `fully_shard` has made the class, over the layer's own."""
+    is_fsdps = cls.__bases__[0].__name__ == "FSDPModule"
+    return is_fsdps or cls.__name__ == f"Parametrized{cls.__bases__[0].__name__}"
+
+
+def _own_class(cls: type) -> Any:
+    return _own_class(cls.__bases__[-1]) if _is_on_top(cls) else cls
+
+
+def _with_own_class(cls: type, own: type) -> Any:
+    """torch finds the layer's own class by its place among the bases."""
+    if not _is_on_top(cls):
+        return own
+    below = _with_own_class(cls.__bases__[-1], own)
+    name = cls.__name__.removesuffix(cls.__bases__[-1].__name__) + below.__name__
+    members = {k: v for k, v in vars(cls).items() if k not in ("__dict__", "__weakref__")}
+    return type(name, (*cls.__bases__[:-1], below), members | {"_was": cls})
+
+
+def _counterpart(layer: Any) -> Change:
+    origin = _own_class(type(layer))
+    ours = SyncBatchNormAct if is_timms(origin.forward) else SyncBatchNorm
+    changed: dict[str, Any] = dict.fromkeys(OUR_ATTRIBUTES, DROPPED) | {"_origin": origin}
+    changed["process_group"] = getattr(layer, "process_group", None)
+    if forward := vars(layer).get("forward"):
+        own = forward.forward if isinstance(forward, InstanceForward) else forward
+        changed["forward"] = InstanceForward(layer, own, lasts=True)
+    if not (has_torchs_forward(origin) or is_timms(origin.forward)):
+        # Its forward may read these in a sense of its own.
+        changed["_own"] = {
+            k: v for k, v in vars(layer).items() if k in ("inplace", "process_group")
         }
-        has_methods = any(not name.startswith("__") for name in own)
-        base, origin = SyncBatchNorm, cls
-        if cls is BatchNormBase or (isinstance(layer, nn.SyncBatchNorm) and not has_methods):
-            origin = None
-    elif forward.__module__.startswith("timm.") and forward.__qualname__ in _TIMM_FORWARDS:
-        plain = inspect.getmodule(forward).BatchNormAct2d  # type: ignore[union-attr]
-        is_timms_own = cls.__module__ == forward.__module__
-        base, origin = SyncBatchNormAct, plain if is_timms_own else cls
-    else:
-        return None
-    kept = {"_origin": origin, "process_group": getattr(layer, "process_group", None)}
-    return class_for(base, origin), dict.fromkeys(OUR_ATTRIBUTES, DROPPED) | kept
+        changed |= changed["_own"]
+    return _with_own_class(type(layer), class_for(ours, origin)), changed
 
 
 def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
@@ -106,29 +111,46 @@ def revert_sync_batchnorm(module: nn.Module) -> nn.Module:
     """
 
     def decide(name: str, layer: nn.Module) -> Change | None:
-        if not isinstance(layer, SyncBatchNorm):
+        if not isinstance(layer, Layer):
             return None
-        attributes = dict.fromkeys(OUR_ATTRIBUTES, DROPPED)
-        plain = _plain_class(describe(name, layer), layer)
-        if issubclass(plain, nn.SyncBatchNorm):
-            del attributes["process_group"]
-        return plain, attributes
+        return _what_it_was(layer, _plain_class(describe(name, layer), layer))
 
     module = replace_layers(module, decide)
     unfuse(module)
-    ddp.review_all()
+    review_wrapped_models()
     return module
 
 
-def _plain_class(called: str, layer: SyncBatchNorm) -> type[nn.Module]:
-    if type(layer).forward not in (SyncBatchNorm.forward, SyncBatchNormAct.forward):
-        raise ValueError(f"{called} has its own forward, which no plain layer has")
-    if is_parametrized(layer) or is_sharded(layer):
+def _what_it_was(layer: Any, plain: type[nn.Module]) -> Change:
+    attributes: dict[str, Any] = dict.fromkeys(OUR_ATTRIBUTES, DROPPED) | vars(layer).get(
+        "_own", {}
+    )
+    if isinstance(forward := vars(layer).get("forward"), InstanceForward):
+        attributes["forward"] = forward.forward
+    if issubclass(plain, nn.SyncBatchNorm):
+        del attributes["process_group"]
+    return plain, attributes
+
+
+def _plain_class(called: str, layer: Layer) -> type[nn.Module]:
+    if was := vars(type(layer)).get("_was"):
+        return was
+    if _is_on_top(type(layer)) or is_sharded(layer):
         raise ValueError(
             f"{called} has been given a class of its own by a parametrisation or by fully_shard: "
             "revert before that, or load its state dict into a plain model"
         )
-    if plain := layer._origin or _PLAIN_BY_DIMS.get(layer._last_dims or 0):
+    origin: Any = layer._origin
+    if origin is None and type(layer).forward not in (Layer.forward, SyncBatchNormAct.forward):
+        raise ValueError(f"{called} has its own forward, which no plain layer has")
+    if origin and origin.__module__.startswith("timm.") and is_timms(origin.forward):
+        return inspect.getmodule(origin.forward).BatchNormAct2d  # type: ignore[union-attr]
+    if origin and issubclass(origin, nn.SyncBatchNorm):  # It is kept only for its methods.
+        own = origin.__mro__[: origin.__mro__.index(nn.SyncBatchNorm)]
+        origin = origin if any(name[:2] != "__" for cls in own for name in vars(cls)) else None
+    if plain := (origin is not BatchNormBase and origin) or _PLAIN_BY_DIMS.get(
+        layer._last_dims or 0
+    ):
         return plain
     if layer._last_dims is not None:
         raise ValueError(

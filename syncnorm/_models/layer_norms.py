@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from .._layer_norm.converted import MEMO, Converted, class_for
 from .._layer_norm.module import FusedDropoutResidualLayerNorm
 from .._layer_norm.recognition import reason_to_leave
-from .._torch.distributed import is_sharded
+from .._torch.fsdp import is_sharded
 from .replace import DROPPED, Change, describe, replace_layers
 
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from .._batch_norm.module import SyncBatchNorm
 from .._batch_norm.stays import stay_local
+from .._torch.modules import BatchNormBase
 
 
 @contextmanager
@@ -17,6 +17,5 @@ def local(module: nn.Module) -> Iterator[None]:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, not {type(module).__name__}")
-    kinds = SyncBatchNorm, nn.SyncBatchNorm  # The second obeys only under `patch`.
-    with stay_local(layer for layer in module.modules() if isinstance(layer, kinds)):
+    with stay_local(layer for layer in module.modules() if isinstance(layer, BatchNormBase)):
         yield

@@ -1,6 +1,5 @@
 """Masks for a model whose code passes none to its batch norms."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -36,7 +35,10 @@ def masked(model: nn.Module, *masks: Tensor) -> Iterator[None]:
             "syncnorm.convert_sync_batchnorm or syncnorm.patch first"
         )
     if left := [name for name, norm in norms.items() if norm.training and name not in layers]:
-        warnings.warn(f"layer {left[0]!r} does not run on syncnorm, and gets no mask", stacklevel=3)
+        raise ValueError(
+            f"layer {left[0]!r} of model does not run on syncnorm, and so would count the padding: "
+            "convert the whole model, or put that layer in eval mode"
+        )
     with with_masks(layers, tuple((mask, _first_like(mask, masks)) for mask in masks)):
         yield
 

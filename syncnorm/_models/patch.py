@@ -1,82 +1,127 @@
-"""Gives `nn.SyncBatchNorm` our forward. The class stays the one that other libraries know."""
+"""Puts torch's own layers on our code. Their classes stay the ones that other libraries know."""
 
 import contextlib
-import functools
 import os
-import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .._batch_norm import notes
+from .._batch_norm.layer_call import OwnSettings, is_supported
 from .._batch_norm.module import run_layer
-from .._distributed import binding
-from .._distributed.ddp import review, review_all
-from .._fuse import fuse_for_now, fusion_report, unfuse
+from .._distributed import binding, ddp
+from .._fuse import fuse_for_now, unfuse
 from .._torch import ddp as private
+from .._torch import fsdp
 from .._torch.calls import uncompiled
-from .._torch.dynamo import announce_call
-from .._torch.modules import BatchNormBase
 from .._torch.tracing import run_while_tracing
+from . import status
+from .changes import Changes
+from .plain import PlainLayers
 
 _torchs_forward = nn.SyncBatchNorm.forward
-_replaced: dict[tuple[type, str], tuple[Any, Any]] = {}  # The original, and what stands for it.
+
+
+class _Patch:
+    """What `patch` has done, and does to each model that DDP or FSDP wraps."""
+
+    def __init__(self) -> None:
+        self.changes, self.undo = Changes(), contextlib.ExitStack()
+        self.plain: PlainLayers | None = None
+        self.fuses = False
+        self.fused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.changes.replace(nn.SyncBatchNorm, "forward", lambda _: forward)
+        self.changes.replace(DistributedDataParallel, private.CPU_CHECK, lambda _: ddp.review)
+        self.undo.enter_context(fsdp.noting_shards(self._take_shard))
+        binding.classes.add(nn.SyncBatchNorm)
+
+    def take(self, model: nn.Module, group: Any) -> None:
+        if self.plain is not None:
+            self.plain.synchronise(model, None if group is dist.group.WORLD else group)
+        layers = binding.layers_of(model := uncompiled(model)).values()
+        if layers:
+            _remove_mark()
+        # FSDP wraps from the inside out. What the user has fused stays as it is.
+        fusions = [notes.of(layer).get("_fusion") for layer in layers]
+        if self.fuses and layers and not any(each and each.lasts for each in fusions):
+            self.fused.add(fuse_for_now(model))
+
+    def _take_shard(self, model: nn.Module) -> None:
+        """`fully_shard` has not noted its mesh yet, so the group is put right at the first call."""
+        self.take(model, None)
+        binding.bind(layers := binding.layers_of(model), is_wrapped=True)
+        if layers:
+            status.expect_from_fsdp(model, model)
+
+        def put_right(model: nn.Module, _: Any) -> None:
+            hook.remove()
+            if self.plain is not None and (group := fsdp.group_of(model)) is not dist.group.WORLD:
+                self.plain.synchronise(model, group)
+
+        if layers and self.plain is not None:
+            hook = self.undo.enter_context(
+                model.register_forward_pre_hook(private.unseen(put_right))
+            )
+
+    def end(self) -> None:
+        self.undo.close()
+        for model in self.fused:
+            unfuse(model)
+        if self.plain is not None:
+            self.plain.release()
+        self.changes.undo()
+        nn.SyncBatchNorm.forward = _torchs_forward  # type: ignore[method-assign]
+        binding.classes.discard(nn.SyncBatchNorm)
+
+
+_patch: _Patch | None = None
 _marks: list[str] = []
-_fused: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
-_unreported: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
-_fuses = _is_launched = False
+_is_launched = _has_said_undone = False
 
 
-def patch(*, fuse: bool = False) -> None:
+def patch(*, fuse: bool = False, convert: bool = False) -> None:
     """Makes `nn.SyncBatchNorm`, and every subclass that calls its forward, run on our kernels.
 
-    It holds for layers that exist already too. With `fuse`, a model also gets
-    `fuse_activations` when DDP wraps it, though its copies and pickles do not.
-    Calling it again undoes nothing.
+    That holds for layers that exist already too. The options act on each model that DDP or FSDP
+    wraps from now on, though not on its copies and pickles. `convert` synchronises all of its batch
+    norms, and `fuse` applies `fuse_activations`. Calling it again undoes nothing.
     """
-    global _fuses
-    _fuses = _fuses or bool(fuse)
-    _replace(nn.SyncBatchNorm, "forward", lambda _: forward)
-    _replace(DistributedDataParallel, private.CPU_CHECK, lambda _: review)  # Ours can.
-    if _fuses or _is_launched:
-        _replace(DistributedDataParallel, "__init__", _then_take_model)
-        _replace(DistributedDataParallel, private.END_OF_FORWARD, _then_report)
-    binding.classes.add(nn.SyncBatchNorm)
-    review_all()
-
-
-def _replace(cls: type, name: str, wrap: Callable[[Any], Any]) -> None:
-    if (cls, name) not in _replaced and (original := getattr(cls, name, None)):
-        _replaced[cls, name] = original, wrap(original)
-        setattr(cls, name, _replaced[cls, name][1])
+    global _patch
+    _patch = _patch or _Patch()
+    status.wants_fusion = _patch.fuses = _patch.fuses or bool(fuse)
+    if convert and _patch.plain is None:
+        _patch.plain = PlainLayers(_patch.changes)
+    review_wrapped_models()
 
 
 def unpatch() -> None:
     """Undoes `patch`. Calling it again changes nothing."""
-    global _fuses
-    _fuses = notes.is_used = False
-    while _fused:
-        unfuse(_fused.pop())
-    binding.classes.discard(nn.SyncBatchNorm)
-    review_all()
-    _unreported.clear()
-    while _replaced:
-        (cls, name), (original, ours) = _replaced.popitem()
-        if cls is nn.SyncBatchNorm or getattr(cls, name) is ours:  # Or it has been wrapped since.
-            setattr(cls, name, original)
+    global _patch
+    if _patch is not None:
+        _patch.end()
+        _patch, status.wants_fusion = None, False
+        status.forget()
+        review_wrapped_models()
 
 
-def patch_for_launcher(mark: str, fuse: bool) -> None:
+def review_wrapped_models() -> None:
+    """After a change to which layers run on our code."""
+    global _has_said_undone
+    _has_said_undone = False
+    for each in ddp.review_all():
+        status.expect_from_ddp(each)
+
+
+def patch_for_launcher(mark: str, fuse: bool, convert: bool) -> None:
     """The file `mark` is removed when a layer first runs, or the user is told that none will."""
     global _is_launched
     _marks.append(mark)
     _is_launched = True
-    patch(fuse=fuse)
+    patch(fuse=fuse, convert=convert)
 
 
 @run_while_tracing
@@ -87,64 +132,50 @@ def _remove_mark() -> None:
 
 
 def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-    if isinstance(input, Tensor) and input.device.type not in ("cuda", "cpu"):
-        return _torchs_forward(self, input)  # torch also runs on other accelerators.
+    if isinstance(input, Tensor) and not is_supported(input):
+        return _torchs_forward(self, input)
     _remove_mark()
-    output = run_layer(self, input)
-    if notes.is_used and is_dynamo_compiling():
-        announce_call(self, output, notes.tell_fusion)
-    elif notes.is_used:
-        notes.of(self)["_last_run"] = None, False, None
-    return output
+    return notes.after_call(self, run_layer(self, input), None)
 
 
-def is_torchs_forward(function: Any) -> bool:
-    """Whether it is the forward of `nn.SyncBatchNorm`, patched or not."""
-    return function in (forward, _torchs_forward, nn.SyncBatchNorm.forward)
+def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is None:
+        return
+    if name == "module" and isinstance(parent, DistributedDataParallel):
+        _on_ddp(parent, child)
+    elif name == private.FSDP_CHILD:
+        if _patch is not None:
+            _patch.take(child, fsdp.group_of(parent))
+        if layers := binding.layers_of(child):
+            binding.bind(layers, is_wrapped=True)
+            status.expect_from_fsdp(parent, child)
+    elif type(child) is nn.SyncBatchNorm and _patch is None:
+        _say_if_undone(getattr(parent, name, None))
 
 
-def _then_take_model(construct: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(construct)
-    def __init__(ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
-        construct(ddp, *args, **kwargs)
-        model = uncompiled(ddp.module)
-        if layers := binding.layers_of(model):
-            _unreported.add(ddp)
-            if _fuses and not any(notes.of(layer).get("_fusion") for layer in layers.values()):
-                _fused.add(fuse_for_now(model))
-        elif _is_launched and (count := sum(isinstance(m, BatchNormBase) for m in model.modules())):
-            _remove_mark()
-            _say(
-                f"warning: DDP has wrapped a {type(model).__name__} with {count} batch norms, and "
-                "none is an nn.SyncBatchNorm, so syncnorm is not used for it. Is the script's own "
-                "switch for it on, such as --sync-bn or sync_batchnorm=True?"
-            )
-
-    return __init__
+register_module_module_registration_hook(_on_registration)
 
 
-def _then_report(end: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    report = private.unseen(_report_first_step)
-
-    @functools.wraps(end)
-    def end_of_forward(ddp: Any, output: Any) -> Any:
-        if not private.is_traced_whole(ddp):
-            report(ddp)
-        return end(ddp, output)
-
-    return end_of_forward
-
-
-def _report_first_step(ddp: Any) -> None:
-    if ddp in _unreported and ddp.training:
-        _unreported.discard(ddp)
+def _on_ddp(wrapper: DistributedDataParallel, model: nn.Module) -> None:
+    if _patch is not None:
+        _patch.take(model, wrapper.process_group)
+    if ddp.review(wrapper, model):
+        status.expect_from_ddp(wrapper)
+    elif _is_launched and (count := len(status.norms_of(model))):
         _remove_mark()
-        model = uncompiled(ddp.module)
-        layers = {name for name, layer in binding.layers_of(model).items() if layer.training}
-        fused = {name for name, line in fusion_report(model).items() if line.startswith("fused")}
-        _say(f"{len(layers)} layers are synchronised, and {len(fused & layers)} are fused")
+        status.say(
+            f"warning: DDP has wrapped a {type(model).__name__} with {count} batch norms, and none "
+            "is an nn.SyncBatchNorm, so syncnorm is not used for it. Pass --convert, or "
+            "turn on the script's own switch, such as --sync-bn or sync_batchnorm=True"
+        )
+        status.report(model)
 
 
-def _say(message: str) -> None:
-    if dist.get_rank() == 0:
-        print(f"syncnorm: {message}", file=sys.stderr, flush=True)
+def _say_if_undone(replaced: Any) -> None:
+    global _has_said_undone
+    if isinstance(replaced, OwnSettings) and not _has_said_undone:
+        _has_said_undone = True
+        status.say(
+            "warning: torch's converter has replaced our layers, which no longer run on syncnorm. "
+            "Drop that call, such as Lightning's sync_batchnorm=True, or call syncnorm.patch()"
+        )

@@ -6,9 +6,10 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from .._torch.calls import is_compiled
-from .._torch.distributed import is_sharded
+from .._torch.fsdp import is_sharded
 from .._torch.modules import children, recast
 
 # The new class, and the attributes to set. Those that are given as `DROPPED` are taken off.
@@ -54,8 +55,10 @@ def change_in_place(layer: nn.Module, change: Change) -> nn.Module:
 
 def _held_by(module: nn.Module) -> Iterator[object]:
     """What a module may call other than through its table of children."""
-    if is_compiled(module) or is_sharded(module):
+    if is_compiled(module) or is_sharded(module) or is_parametrized(module):
         yield from module.modules()
+    if "forward" in vars(module):
+        yield module
     for name, value in vars(module).items():
         if name != "_modules":
             items = value.values() if isinstance(value, dict) else value

@@ -40,7 +40,8 @@ class _AfterImport:
                 if name == "syncnorm":
                     sys.meta_path.remove(self)
                     patch = sys.modules["syncnorm._models.patch"]
-                    patch.patch_for_launcher(_JOB["mark"], _JOB["fuse"])
+                    options = (name in _JOB["options"] for name in ("--fuse", "--convert"))
+                    patch.patch_for_launcher(_JOB["mark"], *options)
                 else:
                     importlib.import_module("syncnorm")
 
@@ -52,10 +53,15 @@ def _warn_if_unused() -> None:
     """Any process of the job that runs a layer removes the mark."""
     if os.getpid() == _JOB["pid"] and os.path.exists(_JOB["mark"]):
         os.remove(_JOB["mark"])
-        if _JOB["speaks"]:
+        if _JOB["speaks"] and "--convert" in _JOB["options"]:
             sys.stderr.write(
-                "syncnorm: warning: no nn.SyncBatchNorm has run, so syncnorm was not used. Is the "
-                "script's own switch for it on, such as --sync-bn or sync_batchnorm=True?\n"
+                "syncnorm: warning: neither DDP nor FSDP has wrapped a model with a batch norm, so "
+                "syncnorm was not used. With another wrapper, call convert_sync_batchnorm.\n"
+            )
+        elif _JOB["speaks"]:
+            sys.stderr.write(
+                "syncnorm: warning: no nn.SyncBatchNorm has run, so syncnorm was not used. Pass "
+                "--convert, or turn on the script's own switch, such as --sync-bn.\n"
             )
 
 

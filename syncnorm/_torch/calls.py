@@ -43,6 +43,9 @@ class _Entry:
     an override. An attribute of the instance would not learn whose call it is, and tools such as
     DataParallel copy those."""
 
+    def __init__(self) -> None:
+        self.users: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
     def __get__(self, module: nn.Module | None, _: type) -> CallOverride | None:
         if is_dynamo_compiling() or module is None:
             return None
@@ -67,6 +70,8 @@ def override_call(block: nn.Module, override: CallOverride, lasts: bool) -> None
         with contextlib.suppress(AttributeError, TypeError):  # Else Dynamo compiles it, once.
             torch._dynamo.eval_frame.skip_code(_Entry.__get__.__code__)
         setattr(type(block), _COMPILED, _Entry())
+    if isinstance(entry := inspect.getattr_static(type(block), _COMPILED, None), _Entry):
+        entry.users.add(block)
 
 
 def override_of(block: nn.Module) -> CallOverride | None:
@@ -76,6 +81,11 @@ def override_of(block: nn.Module) -> CallOverride | None:
 def restore_call(block: nn.Module) -> None:
     vars(block).pop(OVERRIDE, None)
     _passing.pop(block, None)
+    for cls in type(block).__mro__:
+        if isinstance(entry := vars(cls).get(_COMPILED), _Entry) and block in entry.users:
+            entry.users.discard(block)
+            if not entry.users:
+                setattr(cls, _COMPILED, None) if cls is nn.Module else delattr(cls, _COMPILED)
 
 
 def is_note(name: str) -> bool:

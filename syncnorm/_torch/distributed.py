@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import os
-import sys
 import threading
 import warnings
 import weakref
@@ -227,15 +226,3 @@ def traceable_all_reduce(tensor: Tensor, name: str) -> Tensor:
     """The sum over the group of that name, by ops that torch's compilers know as a collective."""
     ops = torch.ops._c10d_functional
     return ops.wait_tensor(ops.all_reduce(tensor, "sum", name))
-
-
-def is_sharded(module: object) -> bool:
-    """Whether FSDP has taken over the module, and so holds on to the layers in it."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
-
-
-def sharded_modules() -> list[Any]:
-    """All that `fully_shard` has been given, in that order, which is from the inside out."""
-    states = sys.modules.get("torch.distributed._composable_state")
-    return [each for each in [*getattr(states, "_module_state_mapping", ())] if is_sharded(each)]

@@ -101,3 +101,7 @@ def own_attribute(module: nn.Module, name: str) -> Any:
     """None if it has none. `getattr` would take microseconds to say so, but Dynamo sets no guard
     on a name that is missing from `vars`."""
     return getattr(module, name, None) if is_dynamo_compiling() else module.__dict__.get(name)
+
+
+def is_lazy(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.modules.lazy.LazyModuleMixin)

@@ -1,5 +1,6 @@
 """What a `Tensor` can be besides plain memory."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -105,3 +106,15 @@ def viewed(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or else itself."""
     base = getattr(tensor, "_base", None)
     return tensor if base is None else base
+
+
+def write(target: Tensor, values: Tensor) -> None:
+    """`copy_`, also where torch.func lets only its own batch norm write to a captured tensor."""
+    is_captured = is_tracked(values) and not torch._C._functorch.is_functorch_wrapped_tensor(target)
+    with torch._C._DisableFuncTorch() if is_captured else contextlib.nullcontext():
+        target.copy_(torch.func.debug_unwrap(values) if is_captured else values)
+
+
+def is_tracked(value: object) -> bool:
+    is_real = isinstance(value, Tensor) and not torch.compiler.is_dynamo_compiling()
+    return is_real and torch._C._functorch.is_gradtrackingtensor(value)  # type: ignore[arg-type]

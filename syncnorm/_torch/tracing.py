@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, is_grad_enabled
+from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 
@@ -41,6 +42,16 @@ def run_while_tracing(function: _Function) -> _Function:
 def is_really_exporting() -> bool:
     """Called for real, not traced: Dynamo in torch 2.11 takes is_exporting() to be always true."""
     return is_exporting()
+
+
+def is_profiled() -> bool:
+    """Whether torch's profiler is on. If torch no longer says so, layers have no label there."""
+    return getattr(profiler, "_is_profiler_enabled", False)
+
+
+def label(layer_name: str | None) -> contextlib.AbstractContextManager[Any]:
+    """For a layer's forward in the profiler, which links its backward to that."""
+    return profiler.record_function(f"syncnorm: {layer_name or 'batch norm'}")
 
 
 def is_unwatched() -> bool:

@@ -16,6 +16,7 @@ ON_BOTH = [
     ("mismatch", 2),
     ("like_plain", 3),
     ("leftovers", 3),
+    ("from_outside", 2),
     ("uneven", 3),
     ("uneven_lengths", 2),
     ("uneven_lengths", 4),

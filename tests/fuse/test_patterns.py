@@ -1,6 +1,8 @@
 """What the pass fuses, and what it leaves."""
 
+import copy
 import operator
+import warnings
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from blocks import block_of
 from fusion import assert_same_results, fuse, open_places
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from oracle import assert_close, channels_last, random
 from torch import nn
 
 import syncnorm
@@ -233,3 +236,46 @@ def test_pass_is_linear_in_norms_that_wait_for_their_adds(monkeypatch):
         return len(calls)
 
     assert calls_for(2000) < 11 * calls_for(200)
+
+
+class Upsampled(nn.Module):
+    """As in HRNet. On a GPU, autocast gives the other term another type than Dynamo predicts."""
+
+    def __init__(self, add):
+        super().__init__()
+        self.conv, self.norm, self.add = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), add
+
+    def forward(self, y):
+        y = self.conv(y)
+        other = nn.functional.interpolate(y[..., ::2, ::2], scale_factor=2)
+        return self.add(other, self.norm(y)).relu()
+
+
+@pytest.mark.parametrize("add", [operator.add, lambda a, b: b + a, lambda a, b: b.add_(a)])
+@pytest.mark.parametrize("change", [None, torch.Tensor.double, channels_last])
+def test_add_is_checked_on_the_real_tensors(device, add, change):
+    """`change` is made to what the kernel gives, and so is not seen by Dynamo."""
+
+    def upsample(x, size, *_):
+        return change(x.repeat_interleave(2, 2).repeat_interleave(2, 3))
+
+    plain, x = Upsampled(add).to(device), random(3, 4, 6, 6, device=device)
+    model = syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(copy.deepcopy(plain)))
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if change is not None:
+            library.impl("upsample_nearest2d", upsample, device.upper())
+        with torch.autocast(device, torch.float16, enabled=change is None), torch.no_grad():
+            output, expected = model(x), plain(x)
+    assert (output.dtype, output.stride()) == (expected.dtype, expected.stride())
+    assert_close(output, expected.double(), dtype=torch.float16)
+
+
+def test_torch_that_is_newer_than_any_tested_runs_unfused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.99.0"))
+    plain, x = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()), random(3, 4)
+    for way in (lambda m: m, lambda m: torch.compile(m, backend="eager")):
+        model = syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(copy.deepcopy(plain)))
+        with pytest.warns(UserWarning, match="2.99.0 is newer"):
+            assert_close(way(model)(x), copy.deepcopy(plain).double()(x.double()))
+        assert syncnorm.fusion_report(model)["0"].startswith("not fused")

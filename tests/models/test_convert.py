@@ -11,6 +11,7 @@ from conversion import ran_on_our_layer_norm
 from fusion import assert_same_results
 from oracle import assert_close, random
 from torch import nn
+from torch.nn.utils.parametrize import remove_parametrizations
 
 import syncnorm
 from syncnorm import SyncBatchNorm, convert_sync_batchnorm, revert_sync_batchnorm
@@ -32,7 +33,9 @@ def test_round_trip_keeps_the_very_same_state(convert, cls, shape):
     for change, expected in [(convert, SyncBatchNorm), (revert_sync_batchnorm, cls)]:
         assert change(model) is model
         new = model[0]
-        assert type(new) is expected and model[1] is new
+        assert isinstance(new, expected) and model[1] is new
+        assert [each for each, _ in PLAIN if isinstance(new, each)] == [cls]
+        assert (type(new) is cls) == (change is revert_sync_batchnorm)
         assert all(
             new.state_dict(keep_vars=True)[k] is v
             for k, v in old.state_dict(keep_vars=True).items()
@@ -62,11 +65,11 @@ def test_hooks_and_their_handles_survive():
 
 def test_group_is_kept_unless_one_is_passed(device, one_rank_group):
     layer = convert_sync_batchnorm(nn.SyncBatchNorm(4, process_group=one_rank_group))
-    assert layer.process_group is one_rank_group and not layer.skip_nonfinite
+    assert layer.process_group is one_rank_group and layer.skip_nonfinite
     assert convert_sync_batchnorm(layer) is layer and layer.process_group is one_rank_group
     other = torch.distributed.new_group()
-    assert convert_sync_batchnorm(layer, other, skip_nonfinite=True).process_group is other
-    assert layer.skip_nonfinite
+    assert convert_sync_batchnorm(layer, other, skip_nonfinite=False).process_group is other
+    assert not convert_sync_batchnorm(layer).skip_nonfinite
 
 
 def test_lazy_layers_must_be_initialised_first():
@@ -78,19 +81,31 @@ def test_lazy_layers_must_be_initialised_first():
     assert type(convert_sync_batchnorm(model)[1]) is SyncBatchNorm and model[1].num_features == 4
 
 
-def test_subclass_with_its_own_forward_is_left_with_a_warning():
-    class Doubled(nn.BatchNorm2d):
-        def forward(self, x):
-            return 2 * super().forward(x)
+def test_built_layer_is_a_2d_one_and_a_converted_one_is_what_it_was():
+    assert isinstance(SyncBatchNorm(4), nn.BatchNorm2d)
+    for clone in (lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))):
+        layer = clone(convert_sync_batchnorm(nn.SyncBatchNorm(4)))
+        assert isinstance(layer, nn.SyncBatchNorm) and isinstance(layer, SyncBatchNorm)
+        assert not isinstance(layer, tuple(cls for cls, _ in PLAIN))
+    assert not isinstance(convert_sync_batchnorm(nn.InstanceNorm2d(4)), SyncBatchNorm)
 
-    class Renamed(nn.BatchNorm2d):
-        pass
 
-    with pytest.warns(UserWarning, match=r"layer '0' \(Doubled\)") as warned:
-        model = convert_sync_batchnorm(nn.Sequential(Doubled(4), Renamed(4), nn.InstanceNorm2d(4)))
-    assert [isinstance(layer, SyncBatchNorm) for layer in model] == [False, True, False]
-    assert isinstance(model[1], Renamed)
-    assert [warning.filename for warning in warned] == [__file__]
+def test_torchs_converter_afterwards_gets_one_line(capsys):
+    model = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4)))
+    nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert capsys.readouterr().err.count("no longer run on syncnorm") == 1
+
+
+def test_parametrisation_can_be_removed_after_conversion_or_be_reverted_with():
+    for undo in (revert_sync_batchnorm, lambda m: remove_parametrizations(m[0], "weight")):
+        model = nn.Sequential(nn.BatchNorm1d(4))
+        nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Softplus())
+        before, exact = type(model[0]), copy.deepcopy(model).double()(random(3, 4).double())
+        assert isinstance(convert_sync_batchnorm(model)[0], SyncBatchNorm)
+        assert_close(copy.deepcopy(model)(random(3, 4)), exact)
+        undo(model)
+        assert_close(model(random(3, 4)), exact)
+        assert (type(model[0]) is before) != isinstance(model[0], SyncBatchNorm)
 
 
 @pytest.mark.parametrize(

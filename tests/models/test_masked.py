@@ -197,6 +197,7 @@ def test_bad_arguments(device):
     for arguments, message in [
         ((plain, mask), "no batch norm that runs on syncnorm"),
         ((plain, mask, mask.float()), r"masks\[1\] must be a tensor of booleans or integers"),
+        ((nn.Sequential(syncnorm.SyncBatchNorm(3), plain), mask), "'1.1' of model .* the padding"),
         ((plain,), "at least one mask"),
         ((mask, mask), "model must be an nn.Module"),
     ]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -58,7 +59,9 @@ def test_subclass_and_converters_keep_working(device, patched):
     assert vars(layer).keys() == vars(Doubled(4)).keys()
     model = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(4)))
     assert type(model[0]) is nn.SyncBatchNorm
-    assert type(syncnorm.convert_sync_batchnorm(copy.deepcopy(model))[0]) is syncnorm.SyncBatchNorm
+    assert isinstance(
+        syncnorm.convert_sync_batchnorm(copy.deepcopy(model))[0], syncnorm.SyncBatchNorm
+    )
 
 
 def launch(folder, *arguments, options=()):
@@ -90,6 +93,7 @@ def test_launcher_behaves_as_python_and_warns_if_no_layer_ran(tmp_path, target):
 def test_launcher_has_help(tmp_path):
     result = launch(tmp_path, "-m", "syncnorm", "--help")
     assert result.returncode == 0 and result.stdout.startswith("usage: python -m syncnorm")
+    assert launch(tmp_path, "-m", "syncnorm", "--version").stdout.split()[1] == syncnorm.__version__
 
 
 SPAWNS = """
@@ -167,7 +171,9 @@ def test_ddp_model_is_fused_and_its_copies_are_not(
     model = DistributedDataParallel(torch.compile(net, backend="eager") if compiled else net)
     for each in (model, original) * 2:
         each(x).sum().backward()
-    assert capsys.readouterr().err.count("2 layers are synchronised, and 2 are fused") == 1
+    assert (
+        capsys.readouterr().err.count("2 of 2 batch norms are synchronised, and 2 are fused") == 1
+    )
     assert set(syncnorm.fusion_report(net).values()) == {"fused: add, relu"}
     assert [*map(type, net.modules())] == classes
     assert_same_results(net, original, x)
@@ -198,4 +204,30 @@ def test_launcher_speaks_when_ddp_wraps_a_model_and_at_its_first_step(tmp_path):
     lines = [line for line in result.stderr.splitlines() if line.startswith(("syncnorm:", "wrap"))]
     assert "2 batch norms, and none is an nn.SyncBatchNorm" in lines[0], result.stderr
     wrapped = "wrapped ['--fuse', '--local-rank=0']"
-    assert lines[1:] == [wrapped, wrapped, "syncnorm: 2 layers are synchronised, and 1 are fused"]
+    assert lines[1:] == [
+        "syncnorm: 0 of 2 batch norms are synchronised, and 0 are fused",
+        "syncnorm: not synchronised: '0', '2' (it is a plain batch norm: use --convert)",
+        wrapped,
+        wrapped,
+        "syncnorm: 2 of 2 batch norms are synchronised, and 1 are fused",
+        "syncnorm: not fused: '2' (no add or activation follows it in the captured block)",
+    ]
+
+
+CONSOLE_SCRIPT = f"""#!{sys.executable}
+import subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], check=True)
+"""
+
+
+def test_convert_reaches_the_workers_of_a_console_script(tmp_path, monkeypatch):
+    (tool := tmp_path / "bin/trainer").parent.mkdir()
+    tool.write_text(CONSOLE_SCRIPT), tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
+    script = SPAWNS.format(folder=tmp_path).replace("SyncBatchNorm", "BatchNorm1d")
+    (tmp_path / "script.py").write_text(script)
+    result = launch(tmp_path, "-m", "syncnorm", "--fuse", "--convert", "trainer", "script.py")
+    assert result.stdout.count("2.0") == 2 and "syncnorm was not" not in result.stderr, (
+        result.stderr
+    )
+    assert result.stderr.count("1 of 1 batch norms are synchronised") == 1

@@ -58,7 +58,9 @@ OWNERS = [
     (lambda: torch.compiler.assume_constant_result(lambda: 0), "_dynamo_marked_constant"),
     (lambda: torch.compile(nn.Identity()), "_orig_mod"),
     (module(".utils"), "_device _pytree"),
-    (module("._C"), "_distributed_c10d"),
+    (module("._C"), "_distributed_c10d _functorch _DisableFuncTorch"),
+    (module(".autograd.profiler"), "_is_profiler_enabled"),
+    (lambda: module(".distributed.device_mesh")().DeviceMesh, "_flatten"),
     (module("._C._distributed_c10d"), "_create_work_from_future"),
     (module(".distributed._composable_state"), "_module_state_mapping"),
     (module(".autograd.forward_ad"), "_current_level"),
@@ -93,13 +95,24 @@ OWNERS = [
         ),
         "_fsdp_wrapped_module",
     ),
+    (lambda: module(".distributed.fsdp")().FSDPModule, "_get_fsdp_state"),
     (joined, "_authoritative_rank"),
     (lambda: ddp().join(), "_set_joinable_configs"),
     (module(".utils.checkpoint"), "_CheckpointFrame"),
 ]
 # A prefix of the tables of global hooks; namespaces of ops, which `torch.ops` makes up when asked,
-# and which the tests of compiled ranks use; and methods that a build without NCCL lacks.
-OTHERS = {"_global", "_c10d_functional", "_dtensor", "_comm_ptr", "_add_ephemeral_timeout"}
+# and which the tests of compiled ranks use; methods that a build without NCCL lacks; and what
+# only hybrid sharding, or FSDP2 in some versions, has.
+OTHERS = {
+    "_inter_node_pg",
+    "_fsdp_param_group",
+    "_fsdp_param_groups",
+    "_global",
+    "_c10d_functional",
+    "_dtensor",
+    "_comm_ptr",
+    "_add_ephemeral_timeout",
+}
 
 
 def tried_paths():

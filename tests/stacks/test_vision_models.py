@@ -125,3 +125,18 @@ def test_timm_layer_with_a_hook_around_one_pass_of_a_checkpoint(x, hooked_pass):
     assert_close(
         *(checkpointed_gradient(m, x, hooked_pass, global_hook) for m in (model, original))
     )
+
+
+@pytest.mark.cuda
+def test_hrnet_trains_fused_under_float16_autocast():
+    plain = pytest.importorskip("timm").create_model("hrnet_w18_small", num_classes=3).cuda()
+    model = syncnorm.convert_sync_batchnorm(copy.deepcopy(plain))
+    model, x = syncnorm.fuse_activations(model, everywhere=True), torch.randn(8, 3, 128, 128).cuda()
+    with torch.autocast("cuda", torch.float16):
+        output, unfused = model(x), copy.deepcopy(plain)(x)
+    output.float().square().mean().backward()
+    exact = plain.double()(x.double())
+    assert (output - exact).abs().max() <= 2 * (unfused - exact).abs().max()
+    assert all(each.grad.isfinite().all() for each in model.parameters())
+    lines = syncnorm.fusion_report(model).values()
+    assert sum(line.startswith("fused") for line in lines) > len(lines) / 2

@@ -1,0 +1,98 @@
+"""Synchronises a layer whose forward is not known, by redirecting the call that it ends in."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from .._torch.autograd import in_custom_forward
+from . import masking, notes
+from .layer_call import is_supported, run_call
+
+
+def redirected(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`forward(*args, **kwargs)`, whose batch norms are those of the layer's group."""
+    if not layer.training and not hasattr(layer, masking.ATTRIBUTE):
+        return forward(*args, **kwargs)
+    if not is_dynamo_compiling():
+        notes.of(layer).setdefault("_last_run", None)  # It has run, and so far made no such call.
+    with _Redirection(layer):
+        return forward(*args, **kwargs)
+
+
+def _of_functional(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> tuple[Any, ...]:
+    return input, weight, bias, running_mean, running_var, training, momentum, eps
+
+
+def _of_native(
+    input: Tensor,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> tuple[Any, ...]:
+    return input, weight, bias, running_mean, running_var, training, momentum, eps
+
+
+class _Redirection(TorchFunctionMode):
+    """It sees both functions however they were imported. Instance norms call neither in Python."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+        self.began_in_a_function = is_dynamo_compiling() or in_custom_forward()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.batch_norm and func is not torch.batch_norm:
+            return func(*args, **kwargs)
+        read = _of_functional if func is F.batch_norm else _of_native
+        input, weight, bias, mean, var, training, momentum, eps = read(*args, **kwargs)
+        if not is_supported(input):
+            return func(*args, **kwargs)
+        if not self.began_in_a_function and in_custom_forward():
+            raise RuntimeError(
+                f"the forward of {type(self.layer).__name__} calls batch_norm inside a checkpoint "
+                "or an autograd.Function, whose backward would not be synchronised. Put the "
+                "checkpoint around the layer"
+            )
+        inputs = input, weight, bias, None, masking.mask_of(self.layer, input), mean, var, None
+        output = run_call(self.layer, inputs, bool(training), True, momentum, eps, None, 0.01)
+        if not is_dynamo_compiling():
+            notes.of(self.layer)["_last_run"] = None, False, "its layer has a forward of its own"
+        return output
+
+
+class InstanceForward:
+    """Stands for a `forward` that was set on the layer itself, as by accelerate's hooks."""
+
+    def __init__(self, layer: nn.Module, forward: Callable[..., Any], lasts: bool) -> None:
+        """Unless it `lasts`, copies and pickles get the layer's own."""
+        self.layer, self.forward, self.lasts = layer, forward, lasts
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return redirected(self.layer, self.forward, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (
+            super().__reduce_ex__(protocol)
+            if self.lasts
+            else (operator.getitem, ([self.forward], 0))
+        )
