@@ -96,15 +96,21 @@ def under_ddp(rounds: int = 17) -> Rows:
 
 
 def patched() -> Rows:
-    """What `-m syncnorm --fuse` runs, beside the same by conversion."""
-    nets = resnets(("local", "syncnorm fused"))
-    syncnorm.patch(fuse=True)
-    nets["patched"] = nn.SyncBatchNorm.convert_sync_batchnorm(
-        build("resnet50", "local"), dist.group.WORLD
-    )
-    steps = {k: stepper(DistributedDataParallel(net), images(8, 224)) for k, net in nets.items()}
-    yield "DDP, batch 8: fuse_activations; --fuse", harness.wall_times(steps, 80)
-    syncnorm.unpatch()
+    """What `-m syncnorm --convert` runs, plain and fused, each beside the same by conversion."""
+    group, x = dist.new_group(), images(8, 224)  # Unlike the default one, it is all-reduced over.
+    for fuses in (False, True):
+        local, converted, plain = (build("resnet50", "local") for _ in range(3))
+        syncnorm.convert_sync_batchnorm(converted, group)
+        nets = {"local": local, "converted": converted}
+        if fuses:
+            syncnorm.fuse_activations(converted)
+        models = {k: DistributedDataParallel(net, process_group=group) for k, net in nets.items()}
+        syncnorm.patch(convert=True, fuse=fuses)
+        models["--convert"] = DistributedDataParallel(plain, process_group=group)
+        steps = {name: stepper(model, x) for name, model in models.items()}
+        label = f"DDP, batch 8{', fused' * fuses}: converted; --convert"
+        yield label, harness.wall_times(steps, 200)
+        syncnorm.unpatch()
 
 
 def tags() -> Rows:

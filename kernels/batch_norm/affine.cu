@@ -102,7 +102,6 @@ DEVICE void affine(const Arguments& a) {
   Affine affines[Walk::kSlots];
   follow_previous_kernel();
   a.ticket.write(kClosed);
-  const bool is_skipped = is_batch_skipped(a);
 
   traverse<kResidual ? 2 : 1, Order::kBackwards>(
       walk, all_aligned(a.input, a.residual, a.output),
@@ -113,6 +112,7 @@ DEVICE void affine(const Arguments& a) {
         return loaded;
       },
       [&] {
+        const bool is_skipped = is_batch_skipped(a);
         share_by_channel(walk, affines,
                          [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner, is_skipped); });
       },

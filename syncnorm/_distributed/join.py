@@ -120,7 +120,7 @@ def _objection(models: list[Any], ranks: set[int]) -> str:
         if problem := unpatched_layer(model.module):
             return problem
         for name, layer in binding.layers_of(model.module).items():
-            holder = (
+            holder: Any = (
                 layer if isinstance(layer, (*binding.classes,)) else vars(layer)[binding.SETTINGS]
             )
             asked = groups.resolve(holder.process_group) if layer.training else None

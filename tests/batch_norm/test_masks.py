@@ -30,7 +30,8 @@ def test_matches_batch_norm_of_the_valid_positions(device, dtype, layout, traini
     for shape in SHAPES:
         x = layout(random(*shape, dtype=dtype, device=device, mean=1, std=2))
         layer = make_layer(shape[1], device, parameter_type(dtype)).train(training)
-        assert check(layer, [x], masks=[random_mask(x, threshold=-0.5)]).stride() == x.stride()
+        output = check(layer, [x], masks=[random_mask(x, threshold=-0.5)])
+        assert output.stride() == oracle.output_strides(x)
 
 
 @pytest.mark.parametrize("activation", [None, "leaky_relu", "gelu"])

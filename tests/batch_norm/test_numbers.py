@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from oracle import FLOATS, assert_close, channels_last, random
 
 import syncnorm
-from syncnorm._batch_norm.layout import split
+from syncnorm._batch_norm.layout import dense_strides, split
 from syncnorm.cuda.batch_norm.tiling import choose
 from syncnorm.functional import sync_batch_norm
 
@@ -42,13 +42,13 @@ def test_matches_oracle(device, dtype, layout, training, poisoned_memory):
         layer = make_layer(shape[1], device, parameter_type(dtype)).train(training)
         poisoned_memory()
         output = check(layer, [x])
-        assert output.stride() == x.stride()
+        assert output.stride() == oracle.output_strides(x)
         assert layer.num_batches_tracked == training
 
 
 def forms_of(x):
     """The paths through the kernels that the tensor takes on an H100."""
-    summing, writing = choose(*split(x.shape, x.stride()), 16 // x.itemsize, H100)
+    summing, writing = choose(*split(x.shape, dense_strides(x)), 16 // x.itemsize, H100)
     walk, _, splits, g = summing
     forms = {f"{walk}, {'shared' if splits > 1 else 'alone'}"}
     if g.row_length > g.channels * g.inner:
@@ -210,7 +210,7 @@ def test_nan_stays_in_its_channel(device, layout, activation, side):
     x = random(3, 5, side, side, device=device)
     x[1, 2, 0, 0] = x[1, 2, -1, -1] = torch.nan
     x = layout(x).requires_grad_()
-    layer = make_layer(5, device)
+    layer = make_layer(5, device, skip_nonfinite=False)
     output = layer(x, activation=activation)
     output.backward(torch.ones_like(output))
     for result in (output, x.grad):
@@ -262,7 +262,7 @@ def test_gradient_of_a_sum_has_stride_zero(device):
 
 
 def test_channels_last_input_is_saved_without_a_copy(device):
-    x = random(4, 30, 16, device=device).transpose(1, 2).requires_grad_()
+    x = channels_last(random(4, 16, 5, 6, device=device)).requires_grad_()
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         output = make_layer(16, device)(x)

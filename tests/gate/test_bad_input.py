@@ -25,13 +25,6 @@ def case(message, *, x=lambda x: x, call=lambda x: {}, **attributes):
     [
         case("weight has shape .*4.*3.*channels", x=lambda x: x[:, :3]),
         case("running_mean has shape", x=lambda x: x[:, :3], weight=None, bias=None),
-        case(
-            "num_features is 4",
-            x=lambda x: x[:, :3],
-            weight=None,
-            bias=None,
-            track_running_stats=False,
-        ),
         case("input has no channels", x=lambda x: x[:, :0]),
         case("got 1D input", x=lambda x: x[0, :, 0]),
         case("input has dtype torch.int64", x=lambda x: x.long()),

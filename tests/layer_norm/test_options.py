@@ -98,9 +98,9 @@ def test_module_starts_as_a_plain_layer_norm(device, tool):
     assert_close(output, nn.functional.layer_norm(x * call[1] + x.cos(), (4, 6)))
 
 
-def test_eps_in_the_place_of_p_is_a_warning():
-    with pytest.warns(UserWarning, match="p=1e-12 rounds to no dropout.* eps"):
-        syncnorm.FusedDropoutResidualLayerNorm(64, 1e-12)
+def test_p_that_drops_nothing_is_a_warning():
+    with pytest.warns(UserWarning, match="p=1e-12 rounds to no dropout"):
+        syncnorm.FusedDropoutResidualLayerNorm(64, 1e-12, 1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:syncnorm", "ignore:The PyTorch API of nested")

@@ -122,12 +122,12 @@ def test_lightning_plugin_undoes_only_what_it_did():
     from syncnorm.lightning import SyncNorm
 
     layers = [nn.BatchNorm1d(4), nn.SyncBatchNorm(4), syncnorm.SyncBatchNorm(4), nn.ReLU()]
-    model, plugin = nn.Sequential(*layers), SyncNorm(skip_nonfinite=True, fuse=True)
+    model, plugin = nn.Sequential(*layers), SyncNorm(skip_nonfinite=False, fuse=True)
     plugin.apply(model)
-    assert all(layer.skip_nonfinite for layer in model[:3])
+    assert not any(layer.skip_nonfinite for layer in model[:3])
     plugin.revert(model)
     assert [type(layer) for layer in model] == [type(layer) for layer in layers]
-    assert not model[2].skip_nonfinite and model[2](random(3, 4), activation="relu").min() == 0
+    assert model[2].skip_nonfinite and model[2](random(3, 4), activation="relu").min() == 0
     assert b"_fuse" not in pickle.dumps(model) and model(random(3, 4)).shape == (3, 4)
 
 

@@ -18,7 +18,7 @@ import train
 from syncnorm._distributed import debug
 
 FAULTY_STEP = 25
-COLLECTIVES_PER_STEP = 9  # In float64, whose three layers each take two forward.
+MEETINGS_PER_STEP = 6  # Three layers, in both directions.
 
 
 def strike(marker, deed):
@@ -36,7 +36,7 @@ def in_mid_step(marker, deed):
     calls = itertools.count()
 
     def watcher(_, place):
-        if "broadcast" not in place and next(calls) == FAULTY_STEP * COLLECTIVES_PER_STEP + 7:
+        if "broadcast" not in place and next(calls) == FAULTY_STEP * MEETINGS_PER_STEP + 4:
             strike(marker, deed)
 
     if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:

@@ -41,6 +41,11 @@ def channels_last(x):
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def output_strides(x):
+    """For dense input. torch knows channels-last only in four and five dimensions."""
+    return (x if x.dim() in (4, 5) else x.contiguous()).stride()
+
+
 def wide(tensor):
     """A float64 leaf with the tensor's values."""
     return None if tensor is None else tensor.detach().double().clone().requires_grad_()
