@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 
 from .._distributed import binding, groups
@@ -82,7 +82,7 @@ class Layer(OwnSettings):
         if is_dynamo_compiling():
             if self._fusion is not None:
                 announce_call(self, output, notes.tell_fusion)
-        elif isinstance(output, Tensor):
+        elif type(output) is Tensor or (isinstance(output, Tensor) and not is_exporting()):
             state = self.__dict__
             state["_last_run"] = activation, residual is not None, None
             if self._origin is None or isinstance(self, nn.SyncBatchNorm):

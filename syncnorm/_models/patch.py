@@ -161,6 +161,9 @@ def _on_ddp(wrapper: DistributedDataParallel, model: nn.Module) -> None:
         _patch.take(model, wrapper.process_group)
     if ddp.review(wrapper, model):
         status.expect_from_ddp(wrapper)
+    elif _patch is not None and _patch.plain is not None and status.norms_of(model):
+        _remove_mark()
+        status.report(model)
     elif _is_launched and (count := len(status.norms_of(model))):
         _remove_mark()
         status.say(

@@ -16,10 +16,11 @@ from .._batch_norm import masking, notes, stays, with_activation
 from .._batch_norm.layer_call import OwnSettings, Settings, is_supported, read_and_run
 from .._batch_norm.redirect import InstanceForward, redirected
 from .._distributed.binding import SETTINGS
-from .._torch.modules import BatchNormBase, own_attribute
+from .._torch.modules import HELPERS, BatchNormBase, own_attribute
 from .changes import Changes
 from .status import norms_of
 
+_assert = HELPERS.check  # For TorchScript too, in timm's forward.
 _Forward = Callable[..., Any]
 _OURS = SETTINGS, stays.ATTRIBUTE, masking.ATTRIBUTE
 
@@ -34,7 +35,7 @@ class PlainLayers:
 
     def synchronise(self, model: nn.Module, process_group: Any) -> None:
         for layer in norms_of(model).values():
-            if isinstance(layer, OwnSettings):
+            if isinstance(layer, OwnSettings) or not isinstance(layer, BatchNormBase):
                 continue
             self._layers.add(layer)
             vars(layer)[SETTINGS] = Settings(process_group)

@@ -18,7 +18,7 @@ from .._fuse import fusion_report
 from .._torch import ddp as private
 from .._torch.calls import uncompiled
 from .._torch.fsdp import sharded_modules
-from .._torch.modules import BatchNormBase, is_lazy
+from .._torch.modules import BatchNormBase
 
 _MOST_NAMED = 8  # Of the layers that are unfused for one reason.
 _reported: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Layers.
@@ -34,14 +34,21 @@ def say(message: str, rank: int | None = None) -> None:
 
 def norms_of(model: nn.Module) -> dict[str, Any]:
     found = uncompiled(model).named_modules()
-    return {name: each for name, each in found if isinstance(each, BatchNormBase)}
+    return {name: each for name, each in found if _is_norm(each)}
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """TorchScript keeps only the name of a layer's class."""
+    is_scripted = "BatchNorm" in getattr(module, "original_name", "")
+    return isinstance(module, BatchNormBase) or (is_scripted and hasattr(module, "momentum"))
 
 
 def _why_local(layer: Any) -> str:
     if not binding.runs_here(layer):
         if isinstance(layer, nn.SyncBatchNorm):
             return "torch synchronises it, not syncnorm"
-        return "it is lazy" if is_lazy(layer) else "it is a plain batch norm: use --convert"
+        is_plain = isinstance(layer, BatchNormBase)
+        return "it is a plain batch norm: use --convert" if is_plain else "it is in TorchScript"
     if stays.is_local(layer):
         return "it is inside syncnorm.local"
     if notes.of(layer).get("_last_run", True) is None:

@@ -102,7 +102,8 @@ def is_compiled(module: nn.Module) -> bool:
 
 def uncompiled(module: Any) -> Any:
     """What torch.compile has wrapped, or else the module itself."""
-    return getattr(module, "_modules", {}).get("_orig_mod", module)
+    children = getattr(module, "_modules", {})
+    return children["_orig_mod"] if "_orig_mod" in children else module
 
 
 def call_with_hooks(

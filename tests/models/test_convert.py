@@ -15,6 +15,7 @@ from torch.nn.utils.parametrize import remove_parametrizations
 
 import syncnorm
 from syncnorm import SyncBatchNorm, convert_sync_batchnorm, revert_sync_batchnorm
+from syncnorm._distributed.binding import known_name
 
 PLAIN = [
     (nn.BatchNorm1d, (5, 4)),
@@ -210,3 +211,13 @@ def test_model_pickled_in_the_second_format_opens_whole(device):
     assert_same_results(model, plain, stored["input"])
     assert syncnorm.fusion_report(model) == {"1": "fused: relu"}
     assert ran_on_our_layer_norm(model[3](stored["input"]))
+
+
+def test_model_pickled_in_the_third_format_opens_whole(device):
+    path = Path(__file__).parents[1] / "stored/model-format-3.pt"
+    stored = torch.load(path, device, weights_only=False)
+    model, plain = stored["model"], stored["plain"]
+    assert_same_results(model, plain, stored["input"])
+    assert syncnorm.fusion_report(model)["5"] == "fused: silu" and known_name(model[5]) == "5"
+    assert isinstance(model[5], nn.BatchNorm1d) and not isinstance(model[5], nn.BatchNorm2d)
+    assert type(revert_sync_batchnorm(model)[3]) is nn.BatchNorm2d

@@ -98,7 +98,8 @@ def case_fused_compiled_and_checkpointed(job):
             assert make is odd_net or syncnorm.fusion_report(net)["1"] == "fused: relu"
     with converting():
         net, reference = odd_net(job.device), odd_net(job.device)
-        compiled = torch.compile(net, backend="aot_eager", fullgraph=True)
+        is_whole = torch.__version__ >= "2.12"  # Before, `unflatten` under a mode breaks the graph.
+        compiled = torch.compile(net, backend="aot_eager", fullgraph=is_whole)
         for each in (compiled, reference):  # A graph from before the wrap must not be used after.
             each(batches(job, 0)[job.rank].clone()), each.load_state_dict(each.state_dict())
         net.load_state_dict(odd_net(job.device).state_dict())
@@ -230,6 +231,17 @@ def case_status_under_a_wrapper_that_we_cannot_see(job):
         f"not fused: '1', '4' ({reason})",
     )
     assert_said(job, said, *lines)
+
+
+def case_scripted_layers_are_named_and_copies_can_be_scripted(job):
+    if torch.__version__ >= "2.16":
+        pytest.skip("this torch has no TorchScript")
+    with converting() as said:
+        model, x = DistributedDataParallel(conv_net(job.device)), batches(job, 0)[job.rank]
+        scripted = DistributedDataParallel(torch.jit.script(copy.deepcopy(model.module)))
+        assert_close(scripted(x), conv_net(job.device)(x))
+    counts = "0 of 2 batch norms are synchronised, and 0 are fused"
+    assert_said(job, said, counts, "not synchronised: '1', '4' (it is in TorchScript)")
 
 
 def case_checkpoint_inside_a_forward_of_its_own_is_refused(job):
