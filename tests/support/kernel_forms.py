@@ -70,7 +70,9 @@ def main():
     for dtype, offset in [(torch.bfloat16, 0), (torch.float32, 0), (torch.bfloat16, 1)]:
         for shape in BATCH_NORM_SHAPES:
             for activation, has_residual, inplace, training, is_masked in FEATURES:
-                layer = syncnorm.SyncBatchNorm(shape[1], inplace=inplace).cuda().train(training)
+                momentum = None if has_residual else 0.1  # Without, each block reads all channels.
+                layer = syncnorm.SyncBatchNorm(shape[1], momentum=momentum, inplace=inplace)
+                layer.cuda().train(training)
                 x = tensor(shape, dtype, offset)
                 residual = tensor(shape, dtype) if has_residual else None
                 how = {"residual": residual, "activation": activation}
