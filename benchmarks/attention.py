@@ -78,7 +78,7 @@ def measure(model: nn.Module, x: Tensor) -> dict[str, float]:
 
 def main() -> None:
     options = harness.parser(__doc__).parse_args()
-    harness.start(options, [], print)
+    harness.start(options)
     results = {name: measure(*make()) for name, make in MODELS.items()}
     harness.row("eager, ms", ["converted", "fused", "everywhere"])
     for label, times in results.items():

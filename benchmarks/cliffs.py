@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--widths", type=int, nargs="*", default=WIDTHS)
     options = parser.parse_args()
-    harness.start(options, [], print)
+    harness.start(options)
     bandwidth, generator = harness.bandwidth(), random.Random(options.seed)
 
     harness.row("layer norm, GPU us", ["ceiling", "syncnorm", "torch", *["liger"] * HAS_LIGER])

@@ -71,7 +71,7 @@ def host_times() -> dict[str, float]:
 
 def main() -> None:
     options = harness.parser(__doc__).parse_args()
-    harness.start(options, [], print)
+    harness.start(options)
     results = {f"{name}, ms": measure(*make()) for name, make in MODELS.items()}
     results["host us per layer"] = host_times()
     for label, times in results.items():

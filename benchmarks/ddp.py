@@ -20,6 +20,7 @@ os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # As torch asks f
 import harness
 import torch
 import torch.distributed as dist
+from harness import graph_of
 from model import VARIANTS, build, check, images
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -34,7 +35,6 @@ extern "C" __global__ void wait(const long long* nanoseconds) {
   do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   while (now - start < limit);
 }"""
-_EAGER_STEPS = 11  # DDP records timings, which cannot be captured, in its first ten.
 
 
 class Link:
@@ -82,15 +82,6 @@ class Link:
             yield
 
 
-def graph_of(call: harness.Call) -> harness.Call:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(
-        graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"
-    ):
-        call()
-    return graph.replay
-
-
 def time_in_graph(call: harness.Call, calls: int = 500) -> float:
     """Microseconds of the GPU."""
     call()
@@ -114,7 +105,7 @@ def ddp_step(model_name: str, variant: str, x: Tensor) -> harness.Call:
 def measure(options: argparse.Namespace, batch: str, link: Link | None) -> dict[str, Any]:
     x, results = images(*map(int, batch.split(","))), {}
     eager = {name: ddp_step(options.model, name, x) for name in VARIANTS}
-    for step in [*eager.values()] * _EAGER_STEPS:
+    for step in [*eager.values()] * harness.STEPS_BEFORE_CAPTURE:
         step()
     graphs = {name: graph_of(step) for name, step in eager.items()}
     latencies: Sequence[float] = options.latencies if link else [0]
@@ -134,7 +125,7 @@ def main() -> None:
     parser.add_argument("--latencies", nargs="+", type=float, default=[5, 15, 30, 50, 100, 150])
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
-    harness.start(options, [], print)
+    harness.start(options)
     torch.cuda.set_stream(torch.cuda.Stream())  # DDP must be built and captured on a side stream.
     link = Link() if dist.get_world_size() == 1 else None
     results: dict[str, Any] = {}

@@ -23,7 +23,7 @@ CALLS = 1000
 
 def kernel_time(ranks: int, values: int) -> float:
     """Microseconds from one exchange to the next, in graphs that are replayed side by side."""
-    from syncnorm.cuda.exchange.peer import Port
+    from syncnorm._cuda.peer import Port
 
     ports = [Port(torch.cuda.current_device(), rank) for rank in range(ranks)]
     buffers = torch.zeros(ranks, values + 63 & ~63, dtype=torch.float64, device="cuda")
@@ -77,7 +77,7 @@ def host_times() -> dict[str, float]:
 
 def main() -> None:
     options = harness.parser(__doc__).parse_args()
-    harness.start(options, [], print)
+    harness.start(options)
     results: dict[str, dict[str, float]] = {}
     if dist.get_world_size() > 1:
         results["host us for a call"] = host_times()

@@ -29,6 +29,7 @@ Call = Callable[[], Any]
 # The largest relative error, in norm, that a result may have before it is timed.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 _WARM_UP = 3  # Rounds.
+STEPS_BEFORE_CAPTURE = 11  # DDP records timings, which cannot be captured, in its first ten.
 _FRAMES_IN_A_CHUNK = 120  # Of `host_seconds`, in CPython's 16 KiB.
 
 
@@ -66,20 +67,35 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return result
 
 
-def start(
-    options: argparse.Namespace, cases: Sequence[Any], compile_case: Callable[[Any], Any]
-) -> None:
+def start(options: argparse.Namespace, cases: Sequence[Any] = (), compile_case: Any = None) -> None:
     """Joins the job. With --jobs, other processes fill torch.compile's cache before."""
     if not torch.cuda.is_available():
         sys.exit("the benchmarks need a GPU")
     is_helper = options.compile_part is not None
-    if options.jobs and not is_helper and not options.no_compile and "RANK" not in os.environ:
+    if (
+        cases
+        and options.jobs
+        and not is_helper
+        and not options.no_compile
+        and "RANK" not in os.environ
+    ):
         # The helpers share the GPU, so their choices of configuration must not be kept.
         variables = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
         command = [sys.executable, *sys.argv, "--compile-part"]
         helpers = [subprocess.Popen([*command, str(i)], env=variables) for i in range(options.jobs)]
         if any([helper.wait() for helper in helpers]):
             sys.exit("a process that compiled the peers has failed")
+    join()
+    if is_helper:
+        for case in cases[options.compile_part :: options.jobs]:
+            compile_case(case)
+        dist.destroy_process_group()
+        sys.exit(0)
+    say(describe_machine())
+    say(f"{processor()}, SYNCNORM_NATIVE={os.environ['SYNCNORM_NATIVE']}")
+
+
+def join() -> None:
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     if "RANK" in os.environ:
         dist.init_process_group("nccl")
@@ -89,15 +105,12 @@ def start(
     from torch._inductor import config
 
     config.autotune_local_cache = False
-    if is_helper:
-        for case in cases[options.compile_part :: options.jobs]:
-            compile_case(case)
-        dist.destroy_process_group()
-        sys.exit(0)
+
+
+def describe_machine() -> str:
     ranks = dist.get_world_size()
     note = "one rank: communication is excluded" if ranks == 1 else f"{ranks} ranks"
-    say(f"{torch.cuda.get_device_name()}, {processor()}, torch {torch.__version__}, {note}")
-    say(f"SYNCNORM_NATIVE={os.environ['SYNCNORM_NATIVE']}")
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {note}"
 
 
 def processor() -> str:
@@ -131,23 +144,26 @@ def say(line: str = "") -> None:
         print(line, flush=True)
 
 
-def row(label: str, cells: Sequence[Any]) -> None:
+def row(label: str, cells: Sequence[Any], width: int = 40) -> None:
     texts = [f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells]
-    say(f"{label:40}" + "".join(f"{text:>15}" for text in texts))
+    say(f"{label:{width}}" + "".join(f"{text:>15}" for text in texts))
 
 
 def check(
     name: str, results: Sequence[Tensor], exact: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
-    """A wrong result of ours ends the run. One of torch's own batch norms is only reported: in 16
-    bits and NCHW, their sums over millions of elements can overflow or drift."""
     for index, (result, wanted) in enumerate(zip(results, exact, strict=True)):
         error = float(((result - wanted).norm() / wanted.norm()).detach())
         if not error <= _TOLERANCES[dtype]:
-            message = f"{name}: result {index} is off by {error:.1e}"
-            if not name.startswith(("stock", "local")):
-                raise ArithmeticError(message)
-            say(f"WRONG: {message}")
+            wrong(f"{name}: result {index} is off by {error:.1e}")
+
+
+def wrong(message: str) -> None:
+    """A wrong result of ours ends the run. One of torch's own batch norms is only reported: in 16
+    bits and NCHW, their sums over millions of elements can overflow or drift."""
+    if not message.startswith(("stock", "local")):
+        raise ArithmeticError(message)
+    say(f"WRONG: {message}")
 
 
 def copies(tensor_bytes: int) -> int:
@@ -178,6 +194,14 @@ def gpu_time(calls: Sequence[Call], replays: int = 9) -> float:
     graph.reset()
     torch.cuda.empty_cache()
     return 1000 * statistics.median(times) / len(calls)
+
+
+def graph_of(call: Call, pool: Any = None) -> Call:
+    """Captured on the current stream, which must not be the default one."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        call()
+    return graph.replay
 
 
 def host_seconds(call: Call, depth: int) -> float:

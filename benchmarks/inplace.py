@@ -65,7 +65,7 @@ def gradient_errors(dtype: torch.dtype, weight: float) -> tuple[float, float]:
 
 def main() -> None:
     options = harness.parser(__doc__).parse_args()
-    harness.start(options, [], print)
+    harness.start(options)
     stacks = {name: stack(name) for name in ("stock", "syncnorm", "inplace")}
     harness.row(f"{DEPTH} layers on 64,64,56,56", ["kept MB", "GPU us"])
     for name, values in stacks.items():

@@ -59,7 +59,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--shape", default="64,512,1000", help="samples, channels and length")
     options = parser.parse_args()
-    harness.start(options, [], print)
+    harness.start(options)
     shape = tuple(map(int, options.shape.split(",")))
     cases = [Case(shape, channels_last, torch.bfloat16) for channels_last in (False, True)]
     results = {str(case): measure(case) for case in cases}

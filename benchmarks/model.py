@@ -33,10 +33,14 @@ def _original(name: str) -> nn.Module:
 
 
 def build(model_name: str, variant: str) -> nn.Module:
-    model = copy.deepcopy(_original(model_name))
+    return variant_of(copy.deepcopy(_original(model_name)), variant)
+
+
+def variant_of(model: nn.Module, variant: str) -> nn.Module:
+    """In place."""
     if variant == "stock":
         for layer in model.modules():
-            if isinstance(layer, nn.BatchNorm2d):
+            if isinstance(layer, (nn.BatchNorm2d, nn.BatchNorm3d)):
                 harness.make_stock(layer)
     elif variant != "local":  # With one rank, only a group that is passed is all-reduced over.
         group = dist.group.WORLD if dist.get_world_size() == 1 else None

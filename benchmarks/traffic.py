@@ -60,7 +60,7 @@ def step_times() -> dict[str, float]:
 
 def main() -> None:
     options = harness.parser(__doc__).parse_args()
-    harness.start(options, [], print)
+    harness.start(options)
     if dist.get_world_size() == 1:
         raise SystemExit("this needs at least two ranks")
     results = layer_times() | {f"a DDP step of {LAYERS} wide layers": step_times()}

@@ -1,15 +1,27 @@
-"""Reads our environment variables, without regard to case or outer spaces."""
+"""Checks numeric settings, and reads our variables without regard to case or outer spaces."""
 
 import math
 import os
 from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 
+import torch
+
+LARGEST = 1e308
 _OFF = "0", "false", "no", "off", "f", "n"
 _ON = "1", "true", "yes", "on", "t", "y"
 
 
-def choice(variable: str, choices: Sequence[str], or_number: bool = False) -> str:
+def check_number(name: str, value: float, low: float, high: float, expected: str) -> None:
+    """Checks that low <= value <= high, which no NaN is."""
+    if not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
+        raise TypeError(f"{name} must be {expected}, not {type(value).__name__}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be {expected}; got {value}")
+
+
+def one_of(variable: str, choices: Sequence[str], or_number: bool = False) -> str:
     """The first is the default."""
     given = os.environ.get(variable, "")
     value = given.strip().lower() or choices[0]
@@ -20,7 +32,7 @@ def choice(variable: str, choices: Sequence[str], or_number: bool = False) -> st
 
 
 def is_on(variable: str) -> bool:
-    return choice(variable, _OFF + _ON) in _ON
+    return one_of(variable, _OFF + _ON) in _ON
 
 
 def seconds(variable: str, default: float) -> float:

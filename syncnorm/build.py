@@ -6,7 +6,7 @@ The binary goes to SYNCNORM_CACHE_DIR, and serves this version of torch and of P
 import argparse
 import sys
 
-from ._native import binary, loader
+from ._engine.native import loader
 
 __all__: list[str] = []
 
@@ -16,7 +16,7 @@ def _main() -> None:
     if not loader.process.load(may_build=True):
         cause = loader.process.obstacle
         sys.exit(f"syncnorm cannot build its C++ interpreter: {cause}. {loader.CURE}")
-    print(f"syncnorm's C++ interpreter is ready: {binary.path()}")
+    print(f"syncnorm's C++ interpreter is ready: {loader.path()}")
 
 
 if __name__ == "__main__":

@@ -20,10 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import FusedDropoutResidualLayerNorm, SyncBatchNorm, __version__
-from ._distributed import groups, routing, trial
+from ._distributed import binding, groups, routing, trial
 from ._distributed.errors import UnavailableError
 from ._distributed.job import EXCHANGES, job_of
-from ._native import loader
+from ._engine.native import loader
 from ._settings import cache_folder
 
 __all__: list[str] = []
@@ -181,7 +181,7 @@ class _Check:
         assert group is not None
         lines, times = ["in use is 'torch', as on every CPU"], {}
         if self.device.type == "cuda":
-            used = routing.exchange_of(groups.resolve(None) or group, self.device.index)
+            used = routing.exchange_of(binding.resolve(None) or group, self.device.index)
             asked = (
                 "as SYNCNORM_EXCHANGE asks"
                 if os.environ.get("SYNCNORM_EXCHANGE")

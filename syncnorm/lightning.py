@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ._batch_norm.module import SyncBatchNorm
+from ._convert.batch_norms import OUR_ATTRIBUTES, UNSAID, convert_sync_batchnorm
+from ._convert.replace import DROPPED, Change, change_in_place
 from ._distributed import groups
 from ._fuse import fuse_activations, unfuse
-from ._models.convert import OUR_ATTRIBUTES, UNSAID, convert_sync_batchnorm
-from ._models.replace import DROPPED, Change, change_in_place
 from ._torch.fsdp import is_sharded
 
 # Lightning comes under two names, and a trainer knows only the LayerSync of its own.

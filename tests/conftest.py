@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 
 import pytest
 import torch
@@ -34,31 +33,8 @@ os.environ.setdefault("SYNCNORM_NATIVE", "1" if torch.cuda.is_available() else "
 torch.backends.cudnn.allow_tf32 = False
 
 
-# What meets torch's own internals, CuPy or numpy, and so can differ on an old version.
-CORE = (
-    "tests/gate/test_(tensor_kinds|saved_tensor_hooks|plan_cache)|tests/batch_norm/test_training"
-    "|test_convert|test_deployment|test_patch.py::test_(patched|torchs)|test_launchers|test_interpreters"
-    "|test_capture.py::test_(ordinary|later|copy|users_own|checkpointed)|test_pattern\\["
-    "|one_graph_for_all|test_exchange_kernel_compiles"
-    "|test_private_names|test_accepted|test_state|test_what_is_read|test_generated"
-    "|test_default_eps|test_conversion.py::test_tools|monai|fvcore|cpu-(training|compiled|fused|leftovers|from_outside)-"
-)
-
-# Long tests that repeat another on a further model, architecture, size or fault.
-EXHAUSTIVE = (
-    "test_every_place_is_fused.*(densenet|mobilenet_v2|deeplab|res2net|face resnet)"
-    "|each_architecture.*(80|86|89|90|100)|test_long_run|cpu-exactness-16|installed_package.*git"
-    "|resumes_on_two.fresh|write_is_cut|killed_in_mid_step|rank_freezes|test_slurm"
-)
-
-
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if re.search(CORE, item.nodeid):
-            item.add_marker(pytest.mark.core)
-        if re.search(EXHAUSTIVE, item.nodeid):
-            item.add_marker(pytest.mark.exhaustive)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

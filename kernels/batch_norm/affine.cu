@@ -1,12 +1,15 @@
 // Batch norm, forward, after the all-reduce: activation(norm(input) + residual), and the
-// running statistics.
+// running statistics. The residual may come after the activation, and so may a pool in its place.
 #include "batch_norm/channel.cuh"
 #include "batch_norm/entries.cuh"
+#include "batch_norm/pool.cuh"
 #include "common/launch.cuh"
 #include "exchange/ticket.cuh"
 
 using RunningMean = RUNNING_MEAN_T;
 using RunningVar = RUNNING_VAR_T;
+
+constexpr bool kAddsFirst = kResidual && !ADDS_LAST, kAddsLast = kResidual && ADDS_LAST;
 
 struct Arguments {
   Geometry geometry;
@@ -17,6 +20,7 @@ struct Arguments {
   const Byte* mask;
   T* output;
   unsigned char* open_bits;  // Where the activation was open, if backward cannot recompute that.
+  Pool pool;
   RunningMean* running_mean;
   RunningVar* running_var;
   int64* num_batches_tracked;  // local_stats has counted this batch.
@@ -103,32 +107,50 @@ DEVICE void affine(const Arguments& a) {
   follow_previous_kernel();
   a.ticket.write(kClosed);
 
+  const bool aligned = all_aligned(a.input, a.residual, a.output);
+  const auto prepare = [&] {
+    const bool is_skipped = is_batch_skipped(a);
+    share_by_channel(walk, affines,
+                     [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner, is_skipped); });
+  };
+
+  if constexpr (kPools && Walk::kSlots == kLanes) {
+    traverse<kPoolSize * kPoolSize / 4 * 4, Order::kBackwards>(
+        walk, aligned, [&](const Position& at) { return Window(walk, at, a.pool, a.input); }, prepare,
+        [&](const Position& at, const Window& window) {
+          Acc output[kLanes];
+          const Choices choices =
+              window.choose(output, [&](Acc x, int j) { return activate(affines[j](x), negative_slope); });
+          at.store(a.output, output);
+          if (a.pool.choices) *reinterpret_cast<Choices*>(a.pool.choices + at.offset) = choices;
+        },
+        [] {});
+    return;
+  }
+
   traverse<kResidual ? 2 : 1, Order::kBackwards>(
-      walk, all_aligned(a.input, a.residual, a.output),
+      walk, aligned,
       [&](const Position& at) {
         Loaded<Mask> loaded = {at.load<Cache::kKeep>(a.input)};
         if (kResidual) loaded.residual = at.load<Cache::kStream>(a.residual);
         loaded.mask = mask.load(at);
         return loaded;
       },
-      [&] {
-        const bool is_skipped = is_batch_skipped(a);
-        share_by_channel(walk, affines,
-                         [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner, is_skipped); });
-      },
+      prepare,
       [&](const Position& at, const Loaded<Mask>& loaded) {
         Acc output[kLanes];
         unsigned open = 0;
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) {
           Acc value = affines[Walk::slot(j)](loaded.input[j]);
-          if (kResidual) value += Acc(loaded.residual[j]);
+          if (kAddsFirst) value += Acc(loaded.residual[j]);
           open |= is_open(value) << j;
           output[j] = activate(value, negative_slope);
+          if (kAddsLast) output[j] += Acc(loaded.residual[j]);
         }
         keep_valid(mask.valid(loaded.mask), output);
         at.store(a.output, output);
-        if (kResidual && kPiecewise && a.open_bits && at.lanes) a.open_bits[at.bits_index] = open;
+        if (kAddsFirst && kPiecewise && a.open_bits && at.lanes) a.open_bits[at.bits_index] = open;
       },
       [] {});
 }

@@ -2,6 +2,7 @@
 // grad_input = weight * inv_std * (g - mean(g) - normalised * mean(g * normalised)).
 #include "batch_norm/channel.cuh"
 #include "batch_norm/entries.cuh"
+#include "batch_norm/incoming.cuh"
 #include "common/launch.cuh"
 #include "exchange/ticket.cuh"
 
@@ -9,7 +10,7 @@ struct Arguments {
   Geometry geometry;
   Ticket ticket;
   Norm norm;
-  const T* grad_output;
+  Gradients gradients;
   const T* saved;  // The input, or in place the output.
   const Byte* mask;
   const double* sums;
@@ -38,7 +39,8 @@ DEVICE Coefficients prepare_channel(const Arguments& a, int c, bool is_owner) {
 
 template <class Mask>
 struct Loaded {
-  Elements grad_output, saved;
+  Incoming incoming;
+  Elements saved;
   typename Mask::Fetched mask;
 };
 
@@ -51,10 +53,10 @@ DEVICE void backward_data(const Arguments& a) {
   follow_previous_kernel();
   a.ticket.write(kClosed);
 
-  traverse<2, Order::kBackwards>(
-      walk, all_aligned(a.grad_output, a.saved, a.grad_input),
+  traverse<Incoming::kTensors + 1, Order::kBackwards>(
+      walk, all_aligned(a.gradients.grad_output, a.saved, a.grad_input),
       [&](const Position& at) {
-        Loaded<Mask> loaded = {at.load<Cache::kStream>(a.grad_output)};
+        Loaded<Mask> loaded = {Incoming::load<Cache::kStream>(walk, at, a.gradients)};
         // Not needed again either, but streaming both is 1% slower.
         if (kTraining || kHasActivation) loaded.saved = at.load<Cache::kKeep>(a.saved);
         loaded.mask = mask.load(at);
@@ -65,12 +67,13 @@ DEVICE void backward_data(const Arguments& a) {
                          [&](int c, int, bool is_owner) { return prepare_channel(a, c, is_owner); });
       },
       [&](const Position& at, const Loaded<Mask>& loaded) {
+        const Elements grad_output = loaded.incoming.gradient();
         Acc grad_input[kLanes];
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) {
           const Coefficients& c = coefficients[Walk::slot(j)];
           const Restored restored(loaded.saved[j], c.affine, inverse_slope);
-          Acc g = activate_backward(loaded.grad_output[j], restored.activation_input, negative_slope);
+          Acc g = activate_backward(grad_output[j], restored.activation_input, negative_slope);
           if (kTraining) g = (g - c.constant) - restored.deviation * c.per_deviation;
           grad_input[j] = g * c.affine.scale;
         }

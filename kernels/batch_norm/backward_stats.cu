@@ -3,6 +3,7 @@
 #include "batch_norm/channel.cuh"
 #include "batch_norm/channel_sums.cuh"
 #include "batch_norm/entries.cuh"
+#include "batch_norm/incoming.cuh"
 #include "common/launch.cuh"
 #include "exchange/ticket.cuh"
 
@@ -11,7 +12,7 @@ struct Arguments {
   Ticket ticket;
   Scratch scratch;
   Norm norm;
-  const T* grad_output;
+  Gradients gradients;
   const T* saved;  // The input, or in place the output.
   const T* residual;
   const unsigned char* open_bits;
@@ -19,7 +20,7 @@ struct Arguments {
   double* sums;
   Weight* grad_weight;
   Bias* grad_bias;
-  T* grad_residual;  // g itself, which backward_data then reads.
+  T* grad_residual;  // For backward_data: g itself, or without a residual the sum of a fork.
   int64 is_followed;
 };
 
@@ -27,7 +28,8 @@ constexpr bool kReadsResidual = kResidual && kHasActivation && !kPiecewise;
 
 template <class Mask>
 struct Loaded {
-  Elements grad_output, saved, residual;
+  Incoming incoming;
+  Elements saved, residual;
   unsigned open_bits;
   typename Mask::Fetched mask;
 };
@@ -35,21 +37,23 @@ struct Loaded {
 template <class Walk, class Mask>
 DEVICE void backward_stats(const Arguments& a) {
   __shared__ Normaliser normalisers[kMaxTileChannels];
+  const Gradients& from = a.gradients;
   const Walk walk(a.geometry);
   const Mask mask{walk, a.mask};
   const Acc negative_slope = a.norm.negative_slope, inverse_slope = 1 / negative_slope;
   Affine affines[Walk::kSlots];
   Pair<Acc> sums[Walk::kSlots] = {};
   prefetch_start(walk, a.saved);
-  prefetch_start(walk, a.grad_output);
+  if (!kSliced && !kPools) prefetch_start(walk, from.grad_output);
+  if (!kSliced && kForked) prefetch_start(walk, from.grad_twin);
   follow_previous_kernel(a.is_followed);
   a.ticket.write(kBackward, a.geometry.channels);
 
-  traverse<kReadsResidual ? 3 : 2, Order::kForwards>(
-      walk, all_aligned(a.grad_output, a.saved, a.residual, a.grad_residual),
+  traverse<Incoming::kTensors + 1 + kReadsResidual, Order::kForwards>(
+      walk, all_aligned(from.grad_output, from.grad_twin, a.saved, a.residual, a.grad_residual),
       [&](const Position& at) {
-        constexpr Cache kGradient = kResidual ? Cache::kStream : Cache::kKeep;
-        Loaded<Mask> loaded = {at.load<kGradient>(a.grad_output), at.load<Cache::kKeep>(a.saved)};
+        constexpr Cache kGradient = kResidual || kForked ? Cache::kStream : Cache::kKeep;
+        Loaded<Mask> loaded = {Incoming::load<kGradient>(walk, at, from), at.load<Cache::kKeep>(a.saved)};
         if (kResidual && kPiecewise && at.lanes) loaded.open_bits = a.open_bits[at.bits_index];
         if (kReadsResidual) loaded.residual = at.load<Cache::kStream>(a.residual);
         loaded.mask = mask.load(at);
@@ -63,21 +67,22 @@ DEVICE void backward_stats(const Arguments& a) {
         });
       },
       [&](const Position& at, const Loaded<Mask>& loaded) {
-        Acc gradient[kLanes], deviation[kLanes];
+        const Elements grad_output = loaded.incoming.gradient();
+        Acc gradient[kLanes], deviation[kLanes], sum[kLanes];
 #pragma unroll
         for (int j = 0; j < kLanes; ++j) {
           Restored restored(loaded.saved[j], affines[Walk::slot(j)], inverse_slope);
           if (kReadsResidual) restored.activation_input += Acc(loaded.residual[j]);
-          deviation[j] = restored.deviation;
+          deviation[j] = restored.deviation, sum[j] = grad_output[j];
           gradient[j] =
               kResidual && kPiecewise
-                  ? let_through(loaded.grad_output[j], loaded.open_bits >> j & 1, negative_slope)
-                  : activate_backward(loaded.grad_output[j], restored.activation_input, negative_slope);
+                  ? let_through(grad_output[j], loaded.open_bits >> j & 1, negative_slope)
+                  : activate_backward(grad_output[j], restored.activation_input, negative_slope);
         }
         const unsigned valid = mask.valid(loaded.mask);
         at.for_lanes(valid, [&](int j) { sums[Walk::slot(j)] += {gradient[j], gradient[j] * deviation[j]}; });
         keep_valid(valid, gradient);
-        if (kResidual) at.store(a.grad_residual, gradient);
+        if (kResidual || kForked) at.store(a.grad_residual, kResidual ? gradient : sum);
       },
       [] {});
 

@@ -12,7 +12,11 @@
     else step<Walk, Mask<Walk, false>>(a);                              \
   }
 
+#if POOL_SIZE
+#define KERNEL_FOR_EACH_WALK(step) KERNEL(step, columns, Columns, COLUMNS_BLOCKS)
+#else
 #define KERNEL_FOR_EACH_WALK(step)                   \
   KERNEL(step, columns, Columns, COLUMNS_BLOCKS)     \
   KERNEL(step, planes, Planes<false>, PLANES_BLOCKS) \
   KERNEL(step, ragged_planes, Planes<true>, PLANES_BLOCKS)
+#endif

@@ -78,7 +78,7 @@ struct Mask<Planes<kRagged>, kOneLoad> {
   }
 
   DEVICE Fetched load(const Position& at) const {
-    const int64 sample = walk.sample(at.step), inner = walk.g.inner;
+    const int64 sample = walk.outer(at.step), inner = walk.g.inner;
     const Byte* mine = flags + sample * inner + (at.offset - walk.plane_start(sample));
     if (kOneLoad && kLanes == 8) return *reinterpret_cast<const uint2*>(mine);
     if (kOneLoad) return {*reinterpret_cast<const unsigned*>(mine), 0};

@@ -16,7 +16,7 @@ using Elements = Vector<T, kLanes>;
 // Float64 has no wider type for its sums, so its squares are taken around the mean of all ranks.
 constexpr bool kCentred = sizeof(T) == 8;
 
-// Made by syncnorm/cuda/batch_norm/tiling.py, which describes the fields.
+// Made by syncnorm/_batch_norm/cuda/tiling.py, which describes the fields.
 struct Geometry {
   int64 total;
   int64 row_length;
@@ -93,12 +93,15 @@ struct Columns {
   // Rows that are not whole vectors, and too few to be folded, are taken element by element.
   DEVICE bool has_vectors() const { return g.row_length % kLanes == 0; }
 
+  // The row of a vector. Unless rows are folded, that is its outer index.
+  DEVICE int64 outer(int step) const { return (int64(step) * gridDim.y + blockIdx.y) * rows + row; }
+
   DEVICE Position at(int step, bool whole) const {
     const int64 offset = start + step * stride, vector = uint64(offset) / kLanes;
     if (whole) return {offset, vector, Elements::kAllLanes, whole, step};
     const unsigned lanes = first_lanes<kLanes>(min(g.total - offset, g.row_length - in_row));
     // A spare byte of open bits per row keeps two rows from writing to the same one.
-    const int spare = has_vectors() ? 0 : (step * gridDim.y + blockIdx.y) * rows + row;
+    const int spare = has_vectors() ? 0 : outer(step);
     return {offset, vector + spare, lanes, whole, step};
   }
 
@@ -147,7 +150,7 @@ struct Planes {
 
   DEVICE bool has_vectors() const { return true; }
 
-  DEVICE unsigned sample(int step) const {
+  DEVICE unsigned outer(int step) const {
     const unsigned index = start + step * stride;
     return (__umulhi(index, g.magic) + index) >> g.shift;  // / plane_vectors
   }
@@ -155,7 +158,7 @@ struct Planes {
   DEVICE int64 plane_start(unsigned sample) const { return sample * g.row_length + in_row; }
 
   DEVICE Position at(int step, bool whole) const {
-    const unsigned sample = this->sample(step);
+    const unsigned sample = outer(step);
     const unsigned along = start + step * stride - sample * g.plane_vectors;
     const int64 first = plane_start(sample);
     const int head = kRagged ? first & (kLanes - 1) : 0;

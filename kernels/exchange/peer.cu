@@ -30,7 +30,7 @@ struct Inbox {
 
 enum Fault : unsigned { kNone, kMismatch, kTimeout, kOverlap };
 
-// In host memory. It is the Status of syncnorm/cuda/exchange/peer.py.
+// In host memory. It is the Status of syncnorm/_cuda/peer.py.
 struct Status {
   uint64 limit;  // Nanoseconds to wait, by the host.
   uint64 identity, mine, theirs;
@@ -41,7 +41,7 @@ struct Status {
 };
 
 struct Arguments {
-  Inbox* inboxes[kMostRanks];
+  Inbox* inboxes[8];  // The host reads this number: it is kMostRanks.
   volatile Status* status;
   double* values;
   uint64 call;  // The width and direction, which all ranks must agree on.
@@ -51,6 +51,7 @@ struct Arguments {
   int ranks;
   int padding;
 };
+static_assert(kMostRanks == 8);
 
 constexpr uint64 kReportAfter = 100'000'000, kLongestHold = 5'000'000'000;
 

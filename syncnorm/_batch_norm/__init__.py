@@ -1,1 +1,1 @@
-"""Synchronised batch norm: module, functional, autograd, and the local steps under it."""
+"""Synchronised batch norm. A layer's `forward` calls the engine with `norm`, which describes it."""

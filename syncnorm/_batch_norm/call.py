@@ -1,13 +1,19 @@
-"""The records of a batch-norm call, and the local steps that a backend makes of them."""
+"""A batch-norm call: its records, and the checks that the engine does not make for it."""
 
 import warnings
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .activations import is_piecewise
-from .layout import dense_strides, is_laid_out, memory_format
+from .._engine.checks import check_eps
+from .._engine.norm import Spec
+from .._settings import LARGEST, check_number
+from .._torch import tensors
+from .activations import ACTIVATIONS, is_piecewise
+
+MASK_SHAPE = "the input's without its channels"
+RUNNING = "running_mean", "running_var", "num_batches_tracked"
 
 
 class Options(NamedTuple):
@@ -19,6 +25,9 @@ class Options(NamedTuple):
     negative_slope: float
     inplace: bool  # Backward gets the output where it would get the input.
     skip_nonfinite: bool
+    # Only fusion sets these, and never with a mask or in place.
+    adds_last: bool = False  # The residual comes after the activation.
+    pool: Any = None  # The fields of a `Pool`, which follows a ReLU that has no residual.
 
 
 class Inputs(NamedTuple):
@@ -31,179 +40,30 @@ class Inputs(NamedTuple):
     running_var: Tensor | None = None
     num_batches_tracked: Tensor | None = None
 
-    @property
-    def own(self) -> Tensor | None:
-        """A tensor that tells this layer from others."""
-        return self.weight if self.running_mean is None else self.running_mean
-
-    @property
-    def running(self) -> tuple[Any, ...]:
-        return self.running_mean, self.running_var, self.num_batches_tracked
-
     def without_running(self) -> "Inputs":
         return Inputs(self.input, self.weight, self.bias, self.residual, self.mask)
 
 
-class Add(NamedTuple):
-    """How the user's code adds a norm's output and a residual."""
-
-    is_residual_first: bool
-    is_in_place: bool
-
-    def is_fusable(self, input: Tensor, residual: Tensor) -> bool:
-        """Whether the sum has the output's type and strides. Dynamo only predicts those."""
-        if residual.dtype is not input.dtype:
-            return False
-        if not self.is_residual_first or (input.is_contiguous() and residual.is_contiguous()):
-            return True
-        like = memory_format(input)
-        return residual.is_contiguous(memory_format=like) or is_laid_out(residual, like)
-
-    def run(self, output: Tensor, residual: Any) -> Tensor:
-        first, second = (residual, output) if self.is_residual_first else (output, residual)
-        return first.clone().add_(second) if self.is_in_place else first + second
+def is_centred(spec: Spec) -> bool:
+    """Whether a second round sums the squares around the mean of all ranks. Float64 has no wider
+    type in which Σx² − n·mean² would keep its digits."""
+    return spec.types.input == torch.float64
 
 
-RUNNING = "running_mean", "running_var", "num_batches_tracked"
+def activates_sum(spec: Spec) -> bool:
+    """Whether the activation's input includes a residual, and so is not the norm's output. A
+    piecewise activation then saves where it was open, and a smooth one the residual."""
+    options = spec.options
+    return None not in (spec.types.residual, options.activation) and not options.adds_last
 
 
-class Types(NamedTuple):
-    """Of the `Inputs`. None stands for one that is absent."""
-
-    input: torch.dtype
-    weight: torch.dtype | None = None
-    bias: torch.dtype | None = None
-    residual: torch.dtype | None = None
-    mask: torch.dtype | None = None
-    running_mean: torch.dtype | None = None
-    running_var: torch.dtype | None = None
-    num_batches_tracked: torch.dtype | None = None
+def passes_on_g(spec: Spec) -> bool:
+    """Whether the residual's gradient is not the output's, but that at the activation's input."""
+    return activates_sum(spec) or None not in (spec.types.residual, spec.types.mask)
 
 
-class Spec(NamedTuple):
-    """All that a plan depends on."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # Dense, and shared by every tensor of that shape.
-    device: torch.device
-    types: Types
-    options: Options
-    for_backward: bool
-    in_op: bool  # A custom op overwrites no input, and leaves no byte of a result undefined.
-
-    @classmethod
-    def of(cls, inputs: Inputs, options: Options, for_backward: bool, in_op: bool) -> "Spec":
-        x = inputs.input
-        types = Types._make(None if tensor is None else tensor.dtype for tensor in inputs)
-        strides = dense_strides(x, options.inplace and not in_op)
-        return cls(tuple(x.shape), strides, x.device, types, options, for_backward, in_op)
-
-    @property
-    def overwrites(self) -> bool:
-        return self.options.inplace and not self.in_op
-
-    @property
-    def is_centred(self) -> bool:
-        """Whether a second round sums the squares around the mean of all ranks. Float64 has no
-        wider type in which Σx² − n·mean² would keep its digits."""
-        return self.types.input == torch.float64
-
-    @property
-    def activates_sum(self) -> bool:
-        """Whether the activation's input includes a residual, and so is not the norm's output."""
-        return self.types.residual is not None and self.options.activation is not None
-
-    @property
-    def gives_g(self) -> bool:
-        """Whether there is a residual whose gradient is not the output's."""
-        return self.activates_sum or None not in (self.types.residual, self.types.mask)
-
-    @property
-    def saves_bits(self) -> bool:
-        return self.for_backward and self.activates_sum and is_piecewise(self.options.activation)
-
-    @property
-    def saves_residual(self) -> bool:
-        return self.activates_sum and not is_piecewise(self.options.activation)
-
-
-class Saved(NamedTuple):
-    """What backward needs and autograd keeps. Hooks may move or change these."""
-
-    input: Tensor | None  # Unless in place,
-    output: Tensor | None  # and then this.
-    weight: Tensor | None
-    bias: Tensor | None
-    residual: Tensor | None  # For a smooth activation of a sum.
-    open_bits: Tensor | None  # For a piecewise one: where it was open.
-    mask: Tensor | None
-
-    @property
-    def values(self) -> Tensor:
-        """The one of the input and the output that was saved."""
-        return self.output if self.input is None else self.input  # type: ignore[return-value]
-
-
-class Needs(NamedTuple):
-    input: bool
-    weight: bool
-    bias: bool
-    residual: bool
-
-
-class LocalGradients(NamedTuple):
-    """What the first step of backward gives, with g the gradient at the activation's input."""
-
-    sums: Tensor  # 2C+1 float64: this rank's sums of g and g · normalised, and its mark.
-    weight: Tensor | None
-    bias: Tensor | None
-    g: Tensor | None  # If the spec `gives_g`.
-
-
-class Steps(Protocol):
-    """The work between the collectives, for one spec. Every tensor has passed the gate.
-
-    `statistics` are what forward normalised with, in float64: the 2C+1 totals, or in eval a copy
-    of the running mean and variance. On a GPU, the first step of a direction opens the
-    watchdog's ticket, and the second closes it. `_distributed/mismatch.py` explains the marks.
-    """
-
-    def local_stats(self, inputs: Inputs, rough: Tensor | None, identity: int, /) -> Tensor:
-        """Counts the batch, and returns 2C+1 float64: the sums of x and x², and the count with
-        the mark. Given the totals of that as `rough`, it counts no batch, and squares x less their
-        mean."""
-
-    def affine(
-        self, inputs: Inputs, sums: Tensor | None, identity: int, /
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Compares the marks, and if they agree updates the running statistics. Returns the output,
-        and for backward the statistics and the open bits. Without `sums` it normalises with the
-        running statistics."""
-
-    def backward_stats(
-        self,
-        grad_output: Tensor,
-        saved: Saved,
-        statistics: Tensor,
-        needs: Needs,
-        identity: int,
-        /,
-    ) -> LocalGradients: ...
-
-    def backward_data(
-        self,
-        gradient: Tensor,
-        saved: Saved,
-        statistics: Tensor,
-        sums: Tensor | None,
-        identity: int,
-        /,
-    ) -> Tensor:
-        """Returns the input gradient. `gradient` is g where the first step gave it, and else the
-        output's. `sums` are the totals of that step's, in training, whose marks it compares."""
-
-    def finish(self, sums: Any, identity: int, /) -> None:
-        """Compares the marks and closes the ticket, where no input gradient is needed."""
+def saves_bits(spec: Spec) -> bool:
+    return spec.for_backward and activates_sum(spec) and is_piecewise(spec.options.activation)
 
 
 def warn_of_lost_channel(channel: int) -> None:
@@ -215,3 +75,83 @@ def warn_of_lost_channel(channel: int) -> None:
         RuntimeWarning,
         stacklevel=1,
     )
+
+
+def check_settings(eps: float, momentum: float | None, training: bool) -> None:
+    check_eps(eps, allow_zero=not training)
+    if momentum is not None:
+        check_number("momentum", momentum, 0.0, 1.0, "a number from 0 to 1, or None")
+
+
+def check_activation(activation: str | None, negative_slope: float) -> None:
+    if activation not in (None, *ACTIVATIONS):
+        known = ", ".join(map(repr, ACTIVATIONS))
+        raise ValueError(f"activation must be None or one of {known}; got {activation!r}")
+    check_number("negative_slope", negative_slope, -LARGEST, LARGEST, "a finite number")
+
+
+def check_arguments(inputs: Inputs, options: Options, is_alone: bool) -> tuple[Inputs, Options]:
+    input, batches = inputs.input, inputs.num_batches_tracked
+    check_settings(options.eps, options.momentum, options.training)
+    check_activation(options.activation, options.negative_slope)
+    if input.shape[1] == 0:
+        raise ValueError(f"input has no channels: its shape is {tuple(input.shape)}")
+    if options.tracks or not options.training:
+        _check_running(inputs, options)
+    if options.inplace:
+        _check_inplace(input, inputs.residual, options)
+    if options.training and is_alone and input.numel() == input.shape[1]:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {input.shape}"
+        )
+    if options.tracks and batches is not None and batches.dim():
+        inputs = inputs._replace(num_batches_tracked=batches.view(()))
+    return inputs, options
+
+
+def _check_running(inputs: Inputs, options: Options) -> None:
+    *_, mean, var, batches = inputs
+    if mean is not None and var is not None:
+        if mean.requires_grad or var.requires_grad:
+            raise ValueError("running_mean and running_var must not require a gradient")
+        if options.training and options.momentum is None and batches is None:
+            raise ValueError("momentum=None is a cumulative average: it needs num_batches_tracked")
+    elif mean is not None or var is not None:
+        raise ValueError("running_mean and running_var must both be tensors or both be None")
+    elif not options.training:
+        raise ValueError("running_mean and running_var are needed when training=False")
+    if batches is not None and not (isinstance(batches, Tensor) and batches.numel() == 1):
+        raise ValueError(f"num_batches_tracked must be a tensor of one element; got {batches!r}")
+    for name, tensor in zip(RUNNING, (mean, var, batches), strict=True):
+        if options.training and type(tensor) in tensors.PLAIN_TYPES:
+            _check_writable(f"{name} cannot be updated", tensor)
+
+
+def _check_writable(problem: str, tensor: Any) -> None:
+    if tensors.is_lazy_zeros(tensor):
+        raise ValueError(f"{problem}: it is a tensor of zeros that has no memory")
+    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ValueError(f"{problem}: it is expanded, with a stride of 0")
+
+
+def _check_inplace(input: Tensor, residual: Tensor | None, options: Options) -> None:
+    if residual is not None:
+        raise ValueError("inplace=True allows no residual: backward could not take it off again")
+    if options.activation is not None and not ACTIVATIONS[options.activation].leaks:
+        raise ValueError(
+            f"inplace=True cannot invert activation={options.activation!r}: use 'leaky_relu', "
+            "no activation, or inplace=False"
+        )
+    if options.activation is not None and options.negative_slope <= 0:
+        raise ValueError(
+            f"inplace=True cannot invert 'leaky_relu' with negative_slope="
+            f"{options.negative_slope}: it must be positive"
+        )
+    if tensors.is_wrapper(input):
+        return  # A tracer's own copy_ reports the cases below, before anything runs.
+    problem, base = "inplace=True cannot overwrite input", tensors.viewed(input)
+    if torch.is_grad_enabled() and base.requires_grad and base.is_leaf:
+        raise ValueError(f"{problem}: it is a leaf that requires a gradient, or a view of one")
+    if input.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{problem}: it was made in inference mode")
+    _check_writable(problem, input)

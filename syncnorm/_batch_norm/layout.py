@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .._engine.gate import is_ready
+from .._engine.norm import Form, contiguous_strides
 
 
 def split(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int, int]:
@@ -36,18 +40,30 @@ def _is_standard(tensor: Tensor) -> bool:
     return tensor.is_contiguous(memory_format=torch.channels_last) or tensor.is_contiguous()
 
 
-def empty_like(tensor: Tensor) -> Tensor:
-    """With the strides of its output."""
-    kept = torch.preserve_format if _is_standard(tensor) else memory_format(tensor)
-    return torch.empty_like(tensor, memory_format=kept)
-
-
 def dense_strides(tensor: Tensor, overwrites: bool = False) -> tuple[int, ...]:
     """Of the output. One that overwrites the input keeps any order of dimensions."""
     if type(tensor) is Tensor and _is_standard(tensor):
         return tensor.stride()
     outline = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
-    return (torch.empty_like(outline) if overwrites else empty_like(outline)).stride()
+    kept = torch.preserve_format if overwrites or _is_standard(outline) else memory_format(outline)
+    return torch.empty_like(outline, memory_format=kept).stride()
+
+
+def is_transposed_sequence(input: Any) -> bool:
+    """It is common, and the gate's copy of it would take the checks at each call."""
+    if type(input) is not Tensor or input.layout is not torch.strided or input.is_nested:
+        return False
+    if input.dim() != 3 or input.is_contiguous():
+        return False
+    shape = (*input.mT.shape,)
+    return is_ready(input.mT, Form(shape, contiguous_strides(shape), input.dtype), input.device)
+
+
+def mask_form(shape: Sequence[int], strides: Sequence[int]) -> Form:
+    """Of the mask [outer][inner] that goes with a dense tensor."""
+    _, channels, inner = split(shape, strides)
+    steps = (step if step < inner else step // channels for step in (strides[0], *strides[2:]))
+    return Form((shape[0], *shape[2:]), tuple(steps), torch.bool)
 
 
 def open_bits_bytes(

@@ -1,4 +1,4 @@
-"""The batch-norm layer."""
+"""The batch-norm layer: how it is made, shown, copied and stored. `forward` has how it runs."""
 
 import abc
 import copy
@@ -6,33 +6,22 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.fx import Proxy
 
 from .._distributed import binding, groups
-from .._torch.dynamo import announce_call
-from .._torch.leaves import is_traced_inside_a_model, record_call
+from .._engine.checks import as_number
 from .._torch.modules import BatchNormBase
-from . import masking, notes, stays
-from .checks import as_number, check_settings
-from .layer_call import OwnSettings, read_and_run
+from . import first_pass, mask_blocks
+from .call import check_settings
+from .forward import Forward
 from .redirect import redirected
 
 TORCHS_CLASSES = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
-class Layer(OwnSettings):
+class Layer(Forward):
     """All of `SyncBatchNorm` but its being a `BatchNorm2d`, which a converted layer may not be."""
 
-    # Defaults for layers that come from a pickle or a conversion.
-    _origin: type[nn.Module] | None = None  # What it was before conversion.
-    _last_dims: int | None = None
-    _stay: Any = None  # Set inside `syncnorm.local`.
-    _masks: Any = None  # Set by `syncnorm.masked`.
-    _fusion: Any = None  # Set by fuse_activations.
-    # Of its last call: the activation, whether it took a residual, and why it took no more.
-    _last_run: tuple[str | None, bool, str | None] | None = None
-    convert_sync_batchnorm: ClassVar[Any]  # `_models.convert` sets it, as that needs this class.
+    convert_sync_batchnorm: ClassVar[Any]  # `_convert` sets it, as that needs this class.
 
     def __init__(
         self,
@@ -60,34 +49,6 @@ class Layer(OwnSettings):
         self.process_group = process_group
         self.inplace = inplace
         self.skip_nonfinite = skip_nonfinite
-
-    def forward(
-        self,
-        input: Tensor,
-        *,
-        residual: Tensor | None = None,
-        activation: str | None = None,
-        negative_slope: float = 0.01,
-        mask: Tensor | None = None,
-    ) -> Tensor:
-        """Returns `activation(norm(input) + residual)`.
-
-        `activation` is None, "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu",
-        "gelu_tanh" or "mish".
-
-        `mask` is boolean, with the input's shape less its channels. Only its True positions
-        count; at the others the output and every gradient are 0.
-        """
-        output = run_layer(self, input, residual, activation, negative_slope, mask)
-        if is_dynamo_compiling():
-            if self._fusion is not None:
-                announce_call(self, output, notes.tell_fusion)
-        elif type(output) is Tensor or (isinstance(output, Tensor) and not is_exporting()):
-            state = self.__dict__
-            state["_last_run"] = activation, residual is not None, None
-            if self._origin is None or isinstance(self, nn.SyncBatchNorm):
-                state["_last_dims"] = output.dim()
-        return output
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -120,9 +81,9 @@ class Layer(OwnSettings):
         )
 
     def _lasting_state(self) -> dict[str, Any]:
-        state = stays.without_flag(nn.Module.__getstate__(self))
-        state.pop("_last_run", None)
-        state.pop(masking.ATTRIBUTE, None)
+        state = nn.Module.__getstate__(self)
+        for name in ("_last_run", first_pass.LOCAL, mask_blocks.ATTRIBUTE):
+            state.pop(name, None)
         state["_name"] = binding.known_name(self)
         if self._fusion is not None and not self._fusion.lasts:
             del state["_fusion"]
@@ -178,9 +139,6 @@ class SyncBatchNorm(Layer, nn.BatchNorm2d, metaclass=abc.ABCMeta):
         return True if cls is SyncBatchNorm and issubclass(other, Layer) else NotImplemented
 
 
-binding.classes.add(Layer)
-
-
 def _ours(cls: Any) -> Any:
     return vars(cls).get("_made_from", cls)
 
@@ -206,33 +164,13 @@ def class_for(ours: Any, origin: Any) -> type[Layer]:
     return _made[ours, origin]
 
 
+def owner_of_forward(cls: type) -> type:
+    return next(each for each in cls.__mro__ if "forward" in vars(each))
+
+
 def has_torchs_forward(cls: type) -> bool:
-    return next(each for each in cls.__mro__ if "forward" in vars(each)) in (
-        BatchNormBase,
-        nn.SyncBatchNorm,
-    )
+    return owner_of_forward(cls) in (BatchNormBase, nn.SyncBatchNorm)
 
 
 def _redirected_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     return redirected(self, self._origin.forward, self, *args, **kwargs)
-
-
-def run_layer(
-    layer: Any,
-    input: Tensor,
-    residual: Tensor | None = None,
-    activation: str | None = None,
-    negative_slope: float = 0.01,
-    mask: Tensor | None = None,
-) -> Tensor:
-    """The forward of one of our layers, or of a patched one of torch's."""
-    if (
-        type(input) is not Tensor
-        and isinstance(input, Proxy)
-        and is_traced_inside_a_model(layer, input)
-    ):
-        extras = {"residual": residual, "activation": activation, "negative_slope": negative_slope}
-        extras = {} if residual is None and activation is None else extras
-        extras |= {} if mask is None else {"mask": mask}
-        return record_call(layer, Layer.forward, run_layer, input, **extras)
-    return read_and_run(layer, input, residual, activation, negative_slope, mask)

@@ -6,50 +6,30 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._torch.autograd import in_custom_forward
-from . import masking, notes
-from .layer_call import is_supported, run_call
+from . import fusion_state, mask_blocks
+from .forward import is_supported, run_call
 
 
 def redirected(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`forward(*args, **kwargs)`, whose batch norms are those of the layer's group."""
-    if not layer.training and not hasattr(layer, masking.ATTRIBUTE):
+    if not layer.training and not hasattr(layer, mask_blocks.ATTRIBUTE):
         return forward(*args, **kwargs)
     if not is_dynamo_compiling():
-        notes.of(layer).setdefault("_last_run", None)  # It has run, and so far made no such call.
+        fusion_state.of(layer).setdefault(
+            "_last_run", None
+        )  # It has run, and so far made no such call.
     with _Redirection(layer):
         return forward(*args, **kwargs)
 
 
-def _of_functional(
-    input: Tensor,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> tuple[Any, ...]:
-    return input, weight, bias, running_mean, running_var, training, momentum, eps
-
-
-def _of_native(
-    input: Tensor,
-    weight: Any,
-    bias: Any,
-    running_mean: Any,
-    running_var: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-    cudnn_enabled: bool,
-) -> tuple[Any, ...]:
-    return input, weight, bias, running_mean, running_var, training, momentum, eps
+_OF_FUNCTIONAL = "input running_mean running_var weight bias training momentum eps".split()
+_OF_NATIVE = "input weight bias running_mean running_var training momentum eps".split()
+_DEFAULTS = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
 
 
 class _Redirection(TorchFunctionMode):
@@ -63,8 +43,9 @@ class _Redirection(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not F.batch_norm and func is not torch.batch_norm:
             return func(*args, **kwargs)
-        read = _of_functional if func is F.batch_norm else _of_native
-        input, weight, bias, mean, var, training, momentum, eps = read(*args, **kwargs)
+        names = _OF_FUNCTIONAL if func is F.batch_norm else _OF_NATIVE
+        given = {**_DEFAULTS, **dict(zip(names, args)), **kwargs}  # noqa: B905
+        input, mean, var, weight, bias, training, momentum, eps = (given[n] for n in _OF_FUNCTIONAL)
         if not is_supported(input):
             return func(*args, **kwargs)
         if not self.began_in_a_function and in_custom_forward():
@@ -73,10 +54,14 @@ class _Redirection(TorchFunctionMode):
                 "or an autograd.Function, whose backward would not be synchronised. Put the "
                 "checkpoint around the layer"
             )
-        inputs = input, weight, bias, None, masking.mask_of(self.layer, input), mean, var, None
+        inputs = input, weight, bias, None, mask_blocks.mask_of(self.layer, input), mean, var, None
         output = run_call(self.layer, inputs, bool(training), True, momentum, eps, None, 0.01)
         if not is_dynamo_compiling():
-            notes.of(self.layer)["_last_run"] = None, False, "its layer has a forward of its own"
+            fusion_state.of(self.layer)["_last_run"] = (
+                None,
+                False,
+                "its layer has a forward of its own",
+            )
         return output
 
 

@@ -8,9 +8,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .._torch.autograd import has_saved_tensor_hooks
-from .._torch.leaves import is_traced_inside_a_model, record_call
 from .._torch.modules import has_hooks
-from .._torch.tracing import has_function_modes
+from .._torch.tracing import has_function_modes, is_traced_inside_a_model, record_call
 from . import activations
 from .module import Layer
 
@@ -34,7 +33,7 @@ class _ConversionAlarm:
 class SyncBatchNormAct(Layer):
     """`act(drop(norm(input)))`, in one kernel where the two children allow it.
 
-    Only conversion makes these. Pickles name this class, so it must stay importable from here.
+    Only conversion makes these.
     """
 
     act: nn.Module

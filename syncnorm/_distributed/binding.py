@@ -1,4 +1,4 @@
-"""What is known of a layer beyond its own attributes, above all its name on every rank."""
+"""What is known of a layer beyond its tensors: its group, and its name on every rank."""
 
 import contextlib
 import functools
@@ -7,11 +7,14 @@ import weakref
 import zlib
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._torch.ddp import running_ddp
 from .._torch.fsdp import sharded_modules
-from .._torch.modules import BatchNormBase, tables
+from .._torch.modules import BatchNormBase, own_attribute, tables
+from .groups import AVAILABLE, DEFAULT, Asked, check_type, restore
 
 # As the kernels number them.
 DIRECTIONS = "closed", "forward", "backward", "double backward", "in DDP's broadcast ahead of it"
@@ -21,7 +24,26 @@ NAMED, TAGS, _ADDRESSES = 1 << 24, (1 << 20) - 1, (1 << 24) - 3
 _WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
 
 SETTINGS = "syncnorm_settings"  # The attribute of a plain layer that `patch` has synchronised.
-classes: set[type] = set()  # Of the layers that run on our code: torch's own is one under `patch`.
+
+
+class Synchronised(BatchNormBase):
+    """The base of our own layers."""
+
+    process_group: Any = None
+
+
+classes: set[type] = {Synchronised}  # That run on our code: torch's own is one under `patch`.
+
+
+class Uncopied:
+    """An attribute of a layer that stays behind: a copy or a file gets an empty set in its place,
+    which every loader can build."""
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, ()
 
 
 class Binding:
@@ -32,7 +54,7 @@ class Binding:
         self.name: str | None = None
         self.is_wrapped = False  # The name is from DDP or FSDP, and no conversion changes it.
         self.has_run = False  # In a synchronised call.
-        self.notes: dict[str, Any] = {}  # Fusion's, for one of torch's layers.
+        self.fusion_state: dict[str, Any] = {}  # For one of torch's layers.
 
 
 _bindings: dict[int, Binding] = {}  # By the layer's id.
@@ -47,8 +69,38 @@ def binding_of(layer: nn.Module) -> Binding:
     return _bindings.get(id(layer)) or _bindings.setdefault(id(layer), Binding(layer))
 
 
+def has_settings(layer: nn.Module) -> bool:
+    return isinstance(own_attribute(layer, SETTINGS), Uncopied)
+
+
 def runs_here(layer: nn.Module) -> bool:
-    return isinstance(layer, tuple(classes)) or hasattr(vars(layer).get(SETTINGS), "process_group")
+    return isinstance(layer, tuple(classes)) or has_settings(layer)
+
+
+def group_of(layer: Any) -> "Asked | None":
+    """The one that a layer which runs here asks for."""
+    has_own = isinstance(layer, (Synchronised, nn.SyncBatchNorm))
+    return resolve((layer if has_own else getattr(layer, SETTINGS)).process_group)
+
+
+def resolve(process_group: Any) -> "Asked | None":
+    """None for a local batch norm."""
+    if process_group is None:
+        # Reading WORLD makes torch.compile compile again once there is one. In torch 2.11 it
+        # cannot tell that it is None.
+        world = dist.group.WORLD if AVAILABLE else None
+        if world is None or (is_dynamo_compiling() and not dist.is_initialized()):
+            return None
+        return DEFAULT if world.size() > 1 else None
+    if isinstance(process_group, dist.ProcessGroup):
+        return process_group
+    if isinstance(process_group, tuple):
+        return restore(process_group)
+    check_type(process_group)
+    raise ValueError(
+        f"rank {dist.get_rank()} is not a member of process_group: give each rank the group that "
+        "it is in, as dist.new_subgroups() does"
+    )
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from .. import _settings
-from .._checks import LARGEST, check_number
+from .._settings import LARGEST, check_number
 from .._torch.distributed import store_of
 from . import binding, groups
 from .ballot import wait_until

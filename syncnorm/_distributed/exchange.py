@@ -10,13 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.cuda import is_current_stream_capturing
 
-from .._backend import cuda_backend
+from .._cuda import graphs, tickets
 from .._torch import cuda, distributed
 from . import binding, errors, mismatch
 from .groups import CPU, Group
 
 _SLOT_BYTES = 16
-_tickets = functools.partial(cuda_backend, "exchange.tickets")
 CLOSED, FORWARD, BACKWARD, DOUBLE_BACKWARD, BROADCAST = range(len(binding.DIRECTIONS))
 
 
@@ -56,8 +55,8 @@ class Exchange:
 
     def _slot_in(self, slots: dict[int, int], stream: int) -> int:
         if stream and is_current_stream_capturing():
-            cuda_backend("runtime.graphs").lend(self.job.world.captures, stream)
-        return slots.get(stream) or slots.setdefault(stream, _tickets().pinned_zeros(_SLOT_BYTES))
+            graphs.lend(self.job.world.captures, stream)
+        return slots.get(stream) or slots.setdefault(stream, graphs.pinned_zeros(_SLOT_BYTES))
 
     def open(self) -> tuple[int, int, int]:
         """For the C++ interpreter, before each direction: the slot, and if it may call
@@ -72,11 +71,11 @@ class Exchange:
             yield
             return
         slot = self._slot_in(self.slots, cuda.current_stream(self.device))
-        _tickets().write(self.device, slot, identity, direction, channels)
+        tickets.write(self.device, slot, identity, direction, channels)
         try:
             yield
         finally:
-            _tickets().write(self.device, slot, 0, CLOSED, 0)
+            tickets.write(self.device, slot, 0, CLOSED, 0)
 
     def abandon(self) -> None:
         """After an error: no kernel may be left to close the ticket, and that is no stall."""

@@ -3,7 +3,6 @@
 from typing import Any, TypeAlias
 
 import torch.distributed as dist
-from torch.compiler import is_dynamo_compiling
 
 from .._torch.distributed import group_named
 
@@ -12,28 +11,8 @@ DEFAULT = "default"  # What a layer without a group of its own asks for.
 Asked: TypeAlias = "dist.ProcessGroup | str"
 CPU = -1  # As a device's index.
 
-_AVAILABLE = dist.is_available()
-STORE_ERRORS = (dist.DistStoreError, dist.DistNetworkError) if _AVAILABLE else ()
-
-
-def resolve(process_group: Any) -> "Asked | None":
-    """None for a local batch norm."""
-    if process_group is None:
-        # Reading WORLD makes torch.compile compile again once there is one. In torch 2.11 it
-        # cannot tell that it is None.
-        world = dist.group.WORLD if _AVAILABLE else None
-        if world is None or (is_dynamo_compiling() and not dist.is_initialized()):
-            return None
-        return DEFAULT if world.size() > 1 else None
-    if isinstance(process_group, dist.ProcessGroup):
-        return process_group
-    if isinstance(process_group, tuple):
-        return _restore(process_group)
-    check_type(process_group)
-    raise ValueError(
-        f"rank {dist.get_rank()} is not a member of process_group: give each rank the group that "
-        "it is in, as dist.new_subgroups() does"
-    )
+AVAILABLE = dist.is_available()
+STORE_ERRORS = (dist.DistStoreError, dist.DistNetworkError) if AVAILABLE else ()
 
 
 def parent(asked: Asked) -> Group:
@@ -73,7 +52,7 @@ def check_type(process_group: Any) -> None:
 
 def picklable(process_group: Any) -> Any:
     """A group cannot be saved, so the tuple of its ranks stands in for it."""
-    if not (_AVAILABLE and isinstance(process_group, dist.ProcessGroup)):
+    if not (AVAILABLE and isinstance(process_group, dist.ProcessGroup)):
         return process_group
     try:
         return tuple(ranks(process_group))
@@ -81,7 +60,7 @@ def picklable(process_group: Any) -> Any:
         return ()
 
 
-def _restore(saved_ranks: tuple[int, ...]) -> Group:
+def restore(saved_ranks: tuple[int, ...]) -> Group:
     world = dist.group.WORLD
     if world is not None and saved_ranks == tuple(range(world.size())):
         return world

@@ -29,9 +29,9 @@ EXCHANGES = "nccl", "torch", "peer"
 # communicator takes GPU memory.
 MOST_KEPT = 8
 _SMALLER = "syncnorm/smaller groups"  # The key of a rank that wants those.
-_wanted_exchange = functools.partial(_settings.choice, "SYNCNORM_EXCHANGE", EXCHANGES)
+_wanted_exchange = functools.partial(_settings.one_of, "SYNCNORM_EXCHANGE", EXCHANGES)
 _wanted_group = functools.partial(
-    _settings.choice, "SYNCNORM_GROUP", ("own", "shared", "node"), True
+    _settings.one_of, "SYNCNORM_GROUP", ("own", "shared", "node"), True
 )
 _wanted_exchange(), _wanted_group()  # A misspelt value is an error at once.
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._backend import cuda_backend
+from .._cuda import graphs
 from .._torch.autograd import in_backward
 from .._torch.ddp import join_settings, on_next_join, running_ddp, share_after_join
 from . import binding, communicators, groups
@@ -44,9 +44,7 @@ class Roll:
         """An objection is raised on all that answer: at the first call, or once any has left."""
         self._calls, ballot = self._calls + 1, self._ballot
         ballot.timeout = self.job.timeout()
-        if (leases := self.job.world.captures) and cuda_backend("runtime.graphs").forget_dead(
-            leases
-        ):
+        if graphs.forget_dead(self.job.world.captures):
             objection = objection or _CAPTURED
         answers = ballot.gather(self._calls, None if self._stops_all else objection or None)
         if leaving := {rank for rank, answer in answers.items() if answer == _LEAVES}:
@@ -120,10 +118,7 @@ def _objection(models: list[Any], ranks: set[int]) -> str:
         if problem := unpatched_layer(model.module):
             return problem
         for name, layer in binding.layers_of(model.module).items():
-            holder: Any = (
-                layer if isinstance(layer, (*binding.classes,)) else vars(layer)[binding.SETTINGS]
-            )
-            asked = groups.resolve(holder.process_group) if layer.training else None
+            asked = binding.group_of(layer) if layer.training else None
             job = asked and job_of(groups.parent(asked))
             if job and not ranks.issuperset(job.ranks(isinstance(asked, str), name)):
                 return f"{binding.called(name)} is synchronised with ranks that are not in the join"

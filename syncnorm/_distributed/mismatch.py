@@ -13,7 +13,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._backend import cuda_backend
+from .._cuda import graphs, tickets
 from . import binding
 from .binding import NAMED, TAGS
 from .errors import RankMismatchError
@@ -104,9 +104,8 @@ _halted: dict[int, int] = {}  # The address of each GPU's.
 def addresses(device: int) -> dict[str, int]:
     """Of both words."""
     global word
-    tickets = cuda_backend("exchange.tickets")
     if not _halted:
-        word = ctypes.c_uint64.from_address(tickets.pinned_zeros(ctypes.sizeof(word)))
+        word = ctypes.c_uint64.from_address(graphs.pinned_zeros(ctypes.sizeof(word)))
     if device not in _halted:
         _halted[device] = tickets.new_word(device)
     return {"mismatch": ctypes.addressof(word), "halted": _halted[device]}
@@ -116,5 +115,5 @@ def poll() -> None:
     if identity := word.value:
         word.value = 0
         for device, address in _halted.items():
-            cuda_backend("exchange.tickets").clear_word(device, address)
+            tickets.clear_word(device, address)
         raise error(identity)

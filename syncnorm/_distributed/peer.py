@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backend import cuda_backend
+from .._cuda.peer import MOST_RANKS, Port
 from .._torch.distributed import communicator_getter
 from . import binding
 from .ballot import Ballot
@@ -51,12 +51,11 @@ class PeerExchange(Exchange):
         weakref.finalize(self, _release, ports, ballot).atexit = False
 
     def _offer(self, ballot: Ballot, device: int, ports: list[Any]) -> tuple[str, str]:
-        backend = cuda_backend("exchange.peer")
-        if len(ballot.ranks) > backend.MOST_RANKS:
-            raise UnavailableError(f"the group has more than {backend.MOST_RANKS} ranks")
+        if len(ballot.ranks) > MOST_RANKS:
+            raise UnavailableError(f"the group has more than {MOST_RANKS} ranks")
         if torch.cuda.is_current_stream_capturing():
             raise UnavailableError("the group's first use is inside the capture of a CUDA graph")
-        ports.append(backend.Port(device, ballot.ranks.index(ballot.me)))
+        ports.append(Port(device, ballot.ranks.index(ballot.me)))
         return socket.gethostname(), ports[0].handle().hex()
 
     def _try_out(self) -> None:

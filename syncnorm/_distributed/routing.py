@@ -1,19 +1,17 @@
-"""Finds the exchange and the identity of a call, eagerly and from a compiled graph."""
+"""Finds the exchange of a call, eagerly and from a compiled graph."""
 
 import itertools
 import weakref
-from typing import Any
 
-from torch import Tensor, is_grad_enabled
+import torch.distributed as dist
+from torch import Tensor
 
 from .._torch import distributed
 from .._torch.ddp import running_ddp
-from .._torch.tensors import is_wrapper
 from . import binding, ddp, debug, groups
 from .exchange import FORWARD, Detour, Exchange
 from .groups import DEFAULT, Asked
 from .job import job_of, jobs
-from .mismatch import NEEDS
 
 _jobs = jobs.data  # type: ignore[attr-defined]
 _serials = itertools.count()
@@ -22,7 +20,8 @@ _serials = itertools.count()
 def known_exchange(asked: Asked, device: int) -> Exchange | None:
     """None if `begin` has something to do first."""
     is_default = asked is DEFAULT
-    job = _jobs.get(weakref.ref(groups.parent(asked) if is_default else asked))
+    group = dist.group.WORLD if is_default else asked
+    job = None if group is None else _jobs.get(weakref.ref(group))
     if job is None or debug.watcher is not None or ((roll := job.world.roll) and roll.is_due()):
         return None
     return job.exchanges.get((is_default, device))
@@ -56,19 +55,6 @@ def begin(asked: Asked, device: int, name: str | None, channels: int) -> Exchang
 
     meet(FORWARD)
     return Detour(exchange_of(asked, device, name), before=meet)
-
-
-def link(exchange: Exchange, name: str | None, inputs: Any) -> tuple[Exchange, int]:
-    """The exchange and the identity for an eager call with these `Inputs`."""
-    own = binding.tag(name) or binding.identify(None, inputs[1 if inputs[5] is None else 5])
-    identity = exchange.bits | own
-    if not is_grad_enabled():
-        return exchange, identity
-    if inputs[0].requires_grad or is_wrapper(inputs[0]):
-        return exchange, identity | NEEDS
-    if any(each is not None and each.requires_grad for each in inputs[1:4]):
-        return exchange.without_input_gradient(identity)
-    return exchange, identity
 
 
 class TracedExchange(Exchange):

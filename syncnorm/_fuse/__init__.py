@@ -1,15 +1,15 @@
-"""Fuses norm → activation, norm → add and norm → add → activation.
+"""Fuses a norm with the add, the activation and the max pool that follow it.
 
 `scope` picks the blocks, and `capture` stands in for their calls. `forward` has Dynamo record each,
-`audit` holds it to the tables in `accepted`, `patterns` rewrites the graph, and `report` says what
-ran. All that follows `capture` is imported at the first call of a fused block.
+`audit` holds it to the tables in `accepted`, `patterns` and `forks` rewrite the graph, and `report`
+says what ran. All that follows `capture` is imported at the first call of a fused block.
 """
 
 import warnings
 
 from torch import nn
 
-from .._batch_norm import notes
+from .._batch_norm import fusion_state
 from .._batch_norm.module import SyncBatchNorm
 from .._distributed.binding import layers_of
 from .._torch.calls import restore_call
@@ -52,7 +52,7 @@ def _fuse(module: nn.Module, fusion: capture.Fusion, everywhere: bool) -> nn.Mod
     blocks = scope.blocks_to_capture(module)
     least = {} if everywhere else scope.least_inputs(module, blocks)
     for norm in layers_of(module).values():
-        notes.of(norm)["_fusion"] = fusion
+        fusion_state.of(norm)["_fusion"] = fusion
     for block in {*blocks, module}:
         capture.Capture(block, fusion, block in blocks, block is module, least.get(block, 0))
     return module
@@ -62,4 +62,4 @@ def unfuse(module: nn.Module) -> None:
     for each in module.modules():
         restore_call(each)
         if isinstance(each, BatchNormBase):
-            notes.of(each).pop("_fusion", None)
+            fusion_state.of(each).pop("_fusion", None)

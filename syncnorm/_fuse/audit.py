@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._torch.interpreter import POLYFILLS, Place, Value
+from .._torch.dynamo_watch import POLYFILLS, Place, Value
 from .._torch.tracing import DEFAULT_DEVICE
 from . import accepted
 from .assumptions import Assumptions

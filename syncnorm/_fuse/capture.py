@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._batch_norm import masking, notes
+from .._batch_norm import fusion_state, mask_blocks
 from .._batch_norm.module import SyncBatchNorm
 from .._torch import calls, dynamo
 from .._torch.autograd import has_saved_tensor_hooks
@@ -57,7 +57,7 @@ class Fusion:
         from . import nodes, patterns
 
         if reason := _untested_torch():
-            notes.of(layer)["_last_run"] = None, False, reason
+            fusion_state.of(layer)["_last_run"] = None, False, reason
             return self.warn(f"the model runs unfused, as {reason}")
         node.meta[nodes.LAYER] = weakref.ref(layer)
         if isinstance(layer, SyncBatchNorm) and layer._origin in (None, nn.SyncBatchNorm):
@@ -130,10 +130,10 @@ class Capture(calls.CallOverride):
         if not is_unwatched() or has_global_hooks() or has_function_modes():
             self._note(_WATCHED, block)
             return calls.call_with_hooks(block, None, args, kwargs)
-        if masking.is_other_second_pass():  # A graph reads the masks that are in force.
-            with masking.first_passes_masks():
+        if mask_blocks.is_other_second_pass():  # A graph reads the masks that are in force.
+            with mask_blocks.first_passes_masks():
                 return self.intercept(block, args, kwargs)
-        masking.note_call()
+        mask_blocks.note_call()
         if not self._captures or "forward" in vars(block):
             result = calls.call_with_hooks(block, None, args, kwargs)
         elif has_saved_tensor_hooks():

@@ -14,8 +14,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._torch.calls import is_compiled
+from .._torch.dynamo_capture import MISSED, CaptureError, Graphs, has_default_stance
 from .._torch.modules import has_hooks_for_errors, has_own_hooks
-from .._torch.recording import MISSED, CaptureError, Graphs, has_default_stance
 from . import eager
 from .assumptions import Assumptions
 from .audit import Audit

@@ -8,18 +8,29 @@ from torch import Tensor, fx
 
 from .._batch_norm import activations
 from .._batch_norm.call import Inputs, Options
-from .._batch_norm.functional import batch_norm_node
-from .._layer_norm.functional import layer_norm_node
+from .._batch_norm.norm import BATCH_NORM, FORKED_BATCH_NORM
+from .._batch_norm.pool import Pool
+from .._engine.route import graph_node
 from .._torch.dynamo import aten_name, example, is_subclass_input
 from .._torch.modules import HELPERS
 from . import accepted
+from .folded import folded_node
 
 LAYER = "syncnorm_layer"  # In a norm's `meta`: a weak reference to its layer, if that is fused.
+NORMS = {norm.name: norm for norm in (BATCH_NORM, FORKED_BATCH_NORM)}
 
 _ADDS = "add", "add_", "iadd"
 _DROPOUTS = "dropout", "dropout1d", "dropout2d", "dropout3d"
 _SAVES_ITS_INPUT = "conv1d", "conv2d", "conv3d", "conv_transpose2d", "linear"
 _MAKES_NEW_MEMORY = (*_SAVES_ITS_INPUT, "add", "mul", "cat", "avg_pool2d", "max_pool2d")
+_POOL_PARAMETERS = {
+    "kernel_size": None,
+    "stride": None,
+    "padding": 0,
+    "dilation": 1,
+    "ceil_mode": False,
+    "return_indices": False,
+}
 
 
 def name_of(node: fx.Node) -> str:
@@ -45,7 +56,7 @@ def is_accepted(node: fx.Node) -> bool:
     """Whether the node is known to do, in an eager run of the graph, what the Python did."""
     if node.op == "placeholder":
         return not is_subclass_input(node)
-    is_ours = node.target in (batch_norm_node, layer_norm_node)
+    is_ours = node.target in (graph_node, folded_node)
     is_listed = bool(name_of(node)) or _reads_attribute(node) or node.target in HELPERS
     return node.op == "output" or is_ours or is_listed or _is_on_sizes(node)
 
@@ -57,7 +68,8 @@ def describe(node: fx.Node) -> str:
 
 
 def is_norm(node: Any) -> bool:
-    return isinstance(node, fx.Node) and node.target is batch_norm_node
+    is_ours = isinstance(node, fx.Node) and node.target in (graph_node, folded_node)
+    return is_ours and node.args[4] in NORMS
 
 
 def inputs_of(norm: fx.Node) -> Any:
@@ -122,6 +134,24 @@ def activation_of(node: fx.Node) -> tuple[str, float] | None:
     return activations.recognise(name_of(node), argument)
 
 
+def pool_of(node: fx.Node) -> Pool | None:
+    """If it is a max pool for which there are kernels."""
+    if name_of(node) != "max_pool2d" or len(node.all_input_nodes) != 1 or not node.args:
+        return None
+
+    def side(value: Any) -> int:
+        """The same in both dimensions, or else -1."""
+        values = {*value} if isinstance(value, (tuple, list)) else {value}
+        return only if len(values) == 1 and type(only := values.pop()) is int else -1
+
+    given = (
+        _POOL_PARAMETERS | dict(zip(_POOL_PARAMETERS, node.args[1:], strict=False)) | node.kwargs
+    )
+    size, stride, padding, dilation, ceil_mode, return_indices = given.values()
+    pool = Pool(side(size), side(stride or size), side(padding), bool(ceil_mode))
+    return pool if pool.has_kernels() and side(dilation) == 1 and not return_indices else None
+
+
 def is_idle_dropout(node: fx.Node) -> bool:
     if name_of(node) not in _DROPOUTS or not inspect.isfunction(node.target) or not node.args:
         return False
@@ -132,6 +162,14 @@ def is_idle_dropout(node: fx.Node) -> bool:
 def reads_only_shape(node: fx.Node) -> bool:
     is_shape = node.target is getattr and node.args[1:2] == ("shape",)
     return is_shape or (node.op == "call_method" and node.target in ("size", "dim", "numel"))
+
+
+def only_reads(user: fx.Node, value: fx.Node) -> bool:
+    """Whether it neither writes to the value, nor gives a result on the value's memory."""
+    if is_add(user):
+        return user.args[0] is not value or not may_write(user)
+    is_new = is_norm(user) or name_of(user) in _MAKES_NEW_MEMORY
+    return is_new and not may_write(user)
 
 
 def is_private(value: Any) -> bool:
@@ -156,6 +194,12 @@ def needs_gradient(*values: Any) -> bool:
 
 def is_parameter(value: Any) -> bool:
     return isinstance(example(value), torch.nn.Parameter) and needs_gradient(value)
+
+
+def is_channels_last(value: Any) -> bool:
+    """As far as Dynamo knows, and without a guard on sizes that vary."""
+    tensor = example(value)
+    return tensor.dim() == 4 and type(step := tensor.stride(1)) is int and step == 1
 
 
 def are_alike(first: Any, second: Any, in_layout: bool = False) -> bool:

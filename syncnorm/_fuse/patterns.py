@@ -1,16 +1,21 @@
-"""Folds the add and the activation that follow a norm into its call.
+"""Folds the add, the activation and the pool that follow a norm into its call.
 
 Any rank may run unfused at any step, and must still meet the others. So a norm never moves past
 another norm or a collective. Nor does it move past the use of a parameter: in backward, that
 would move it past the all-reduce of DDP's bucket.
 """
 
+from contextlib import suppress
 from typing import Any
 
 from torch import fx
 
 from .._batch_norm.activations import is_piecewise
+from .._batch_norm.call import RUNNING
+from .._torch.dynamo import example, set_example
 from . import nodes, report
+from .folded import folded_node
+from .forks import fork
 from .nodes import LAYER, inputs_of, options_of
 from .report import NOTHING_FOLLOWS, Outcome
 
@@ -26,10 +31,12 @@ def fuse(graph: fx.Graph) -> list[Outcome]:
         return []
     rewriter = _Rewriter(graph)
     reasons = [rewriter.fuse(norm) for norm in norms]
+    for norm in norms:
+        fork(norm, rewriter.place)
     return [
         Outcome(
             norm.meta.pop(LAYER),
-            (options_of(norm).activation, inputs_of(norm).residual is not None, reason),
+            (*report.taken(options_of(norm), inputs_of(norm).residual is not None), reason),
         )
         for norm, reason in zip(norms, reasons, strict=True)
     ]
@@ -48,7 +55,7 @@ def _is_ours(node: Any) -> bool:
 
 
 def _buffers_of(norm: fx.Node) -> set[Any]:
-    return {*map(nodes.memory_of, inputs_of(norm).running)} - {None}
+    return {*map(nodes.memory_of, inputs_of(norm)[-len(RUNNING) :])} - {None}
 
 
 class _Rewriter:
@@ -97,7 +104,25 @@ class _Rewriter:
                     self._take_activation(norm, user)
         except _LeaveError as reason:
             return str(reason)
+        with suppress(_LeaveError):
+            self._take_what_follows(norm)
         return None
+
+    def _take_what_follows(self, norm: fx.Node) -> None:
+        """After the activation."""
+        inputs, options = inputs_of(norm), options_of(norm)
+        if options.inplace or inputs.residual is not None or inputs.mask is not None:
+            return
+        if nodes.is_add(user := self._only_user(norm)):
+            self._take_add(norm, user)
+            norm.update_arg(1, tuple(options._replace(adds_last=True)))
+        elif (pool := nodes.pool_of(user)) and options.activation == "relu":
+            if not nodes.is_channels_last(inputs.input):
+                return
+            norm.update_arg(1, tuple(options._replace(pool=(*pool,))))
+            norm.target, norm.args = folded_node, (*norm.args, None)
+            set_example(norm, example(user))
+            self._absorb(norm, user)
 
     def _only_user(self, norm: fx.Node) -> fx.Node:
         for user in [user for user in norm.users if nodes.reads_only_shape(user)]:
@@ -126,6 +151,7 @@ class _Rewriter:
                 raise _LeaveError(f"{known[0]} would keep a residual that may be changed later")
         options = options_of(norm)._replace(activation=known[0], negative_slope=known[1])
         norm.update_arg(1, tuple(options))
+        self.writes_before[norm] += nodes.may_write(user)  # That write is now no one's concern.
         self._absorb(norm, user)
 
     def _take_add(self, norm: fx.Node, add: fx.Node) -> None:
@@ -150,7 +176,8 @@ class _Rewriter:
         if self.writes_before[add] != self.writes_before[taker]:
             raise _LeaveError("the other term may be changed before the add")
         taker.update_arg(0, tuple(inputs_of(taker)._replace(residual=term)))
-        taker.args = *taker.args[:4], (term is add.args[0], nodes.may_write(add))  # An `Add`.
+        taker.args = *taker.args, (term is add.args[0], nodes.may_write(add))
+        taker.target = folded_node
         self._absorb(norm, add)
 
     def _without_residual(self, norm: fx.Node) -> fx.Node:

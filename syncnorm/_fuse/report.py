@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._batch_norm import notes
+from .._batch_norm import fusion_state
 from .._distributed.binding import known_name, layers_of
 
 _log = logging.getLogger("syncnorm")
@@ -22,22 +22,28 @@ class Outcome(NamedTuple):
 def fusion_report(model: nn.Module) -> dict[str, str]:
     """For each norm that has run, by name: what its last call fused, or why it fused nothing.
 
-    The values read "fused: relu", "fused: add", "fused: add, relu" or "not fused: <reason>".
+    The values read "fused: relu", "fused: add, relu" and the like, or "not fused: <reason>".
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     return {name: _describe(layer) for name, layer in layers_of(model).items() if _last_run(layer)}
 
 
+def taken(options: Any, has_residual: bool) -> tuple[str | None, bool]:
+    """The first two fields of a `_last_run`."""
+    after = ", add" if options.adds_last else ", max pool" if options.pool else ""
+    return options.activation and options.activation + after, has_residual and not after
+
+
 def _last_run(layer: nn.Module) -> Any:
-    return notes.of(layer).get("_last_run")
+    return fusion_state.of(layer).get("_last_run")
 
 
 def _describe(layer: nn.Module) -> str:
     activation, has_residual, reason = _last_run(layer)
     if fused := ["add"] * has_residual + ([activation] if activation else []):
         return f"fused: {', '.join(fused)}"
-    if (fusion := notes.of(layer).get("_fusion")) is None:
+    if (fusion := fusion_state.of(layer).get("_fusion")) is None:
         return "not fused: fuse_activations has not been called"
     obstacle = fusion.obstacles.get(layer)
     if reason == NOTHING_FOLLOWS and obstacle:
@@ -57,7 +63,7 @@ def is_nothing_fused(model: nn.Module) -> bool:
 def record(outcomes: Iterable[Outcome]) -> None:
     for reference, run in outcomes:
         if (layer := reference()) is not None:
-            notes.of(layer)["_last_run"] = run
+            fusion_state.of(layer)["_last_run"] = run
 
 
 def log(outcomes: list[Outcome]) -> None:

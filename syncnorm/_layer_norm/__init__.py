@@ -1,1 +1,1 @@
-"""The fused layer norm: module, functional, autograd, and the steps under it."""
+"""The fused layer norm. `module` calls the engine with `norm`, its description."""

@@ -1,11 +1,15 @@
-"""The records of a layer-norm call, and the steps that a backend makes of them."""
+"""A layer-norm call: its records, and the checks that the engine does not make for it."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-SEEDS = 2**62
+from .._engine.checks import check_eps, check_tensor
+from .._engine.norm import FLOAT_TYPES, Spec, accumulator
+from .._settings import check_number
+
+_MAX_WIDTH = 2**30  # Columns are 32-bit in the kernels.
 LEAST_P = 2**-17  # Up to here, p rounds to no draw of the 65536.
 
 
@@ -21,28 +25,21 @@ class Options(NamedTuple):
     return_stats: bool
     zero_centered_weight: bool = False
     out_dtype: torch.dtype | None = None
-
-    @property
-    def drops(self) -> bool:
-        return drops_and_scale(self)[0]
-
-    @property
-    def scale(self) -> float:
-        return drops_and_scale(self)[1]
-
-    @property
-    def drop_threshold(self) -> int:
-        """An element is dropped if its 16 random bits are below this."""
-        return round(self.p * 65536)
+    autocast: torch.dtype | None = None  # A type that the residual of float32 input may have too.
+    scale_dims: int = 0  # Set by the checks: `row_scale` has so many of the input's dimensions.
 
 
 def drops_and_scale(options: Options) -> tuple[bool, float]:
-    """Whether anything is dropped, and the scale of the elements that are kept. Dynamo in torch
-    2.8 can trace this, but not the properties."""
+    """Whether anything is dropped, and the scale of the elements that are kept."""
     drops = options.training and options.p > LEAST_P
     if options.mode == "upscale_in_train":
         return drops, 1 / (1 - options.p) if drops and options.p < 1 else 1.0
     return drops, 1.0 if options.training else 1.0 - options.p
+
+
+def drop_threshold(options: Options) -> int:
+    """An element is dropped if its 16 random bits are below this."""
+    return round(options.p * 65536)
 
 
 class Inputs(NamedTuple):
@@ -54,122 +51,58 @@ class Inputs(NamedTuple):
     row_scale: Tensor | None = None
 
 
-class Types(NamedTuple):
-    """Of the `Inputs`, or of their gradients. None stands for one that is absent or not needed."""
-
-    input: Any
-    residual: torch.dtype | None
-    weight: torch.dtype | None
-    bias: torch.dtype | None
-    input_bias: torch.dtype | None
-    row_scale: torch.dtype | None
-
-    @property
-    def parameters(self) -> tuple[torch.dtype | None, ...]:
-        return self.weight, self.bias, self.input_bias
-
-    @classmethod
-    def of(cls, tensors: Any) -> "Types":
-        return cls._make(None if tensor is None else tensor.dtype for tensor in tensors)
+def out_dtype(spec: Spec) -> torch.dtype:
+    return spec.options.out_dtype or spec.types.input
 
 
-def shape_of(row_scale: Tensor | None) -> tuple[int, ...]:
-    return () if row_scale is None else tuple(row_scale.shape)
+def z_dtype(spec: Spec) -> torch.dtype:
+    if spec.options.residual_in_fp32:
+        return torch.float32
+    return spec.types.residual or spec.types.input
 
 
-def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * max(size, 1))
-    return tuple(reversed(strides))
+def check_settings(p: float, eps: float, mode: str, out_dtype: torch.dtype | None) -> None:
+    check_number("p", p, 0.0, 1.0, "a probability, from 0 to 1")
+    check_eps(eps, allow_zero=True)
+    if mode not in ("upscale_in_train", "downscale_in_infer"):
+        raise ValueError(f"mode must be 'upscale_in_train' or 'downscale_in_infer'; got {mode!r}")
+    if out_dtype not in (None, *FLOAT_TYPES):
+        raise TypeError(f"out_dtype must be None or one of {FLOAT_TYPES}; got {out_dtype!r}")
 
 
-class Spec(NamedTuple):
-    """All that a plan depends on. Every tensor is contiguous."""
-
-    shape: tuple[int, ...]
-    device: torch.device
-    types: Types
-    options: Options
-    for_backward: bool
-    scale_shape: tuple[int, ...]  # The input's first dimensions, and then ones.
-
-    @classmethod
-    def of(cls, inputs: Inputs, options: Options, for_backward: bool) -> "Spec":
-        x, scale_shape = inputs.input, shape_of(inputs.row_scale)
-        return cls(tuple(x.shape), x.device, Types.of(inputs), options, for_backward, scale_shape)
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return contiguous_strides(self.shape)
-
-    @property
-    def out_dtype(self) -> torch.dtype:
-        return self.options.out_dtype or self.types.input
-
-    @property
-    def scales_input(self) -> bool:
-        return self.options.drops or self.options.scale != 1 or self.types.row_scale is not None
-
-    @property
-    def z_dtype(self) -> torch.dtype:
-        return (
-            torch.float32
-            if self.options.residual_in_fp32
-            else self.types.residual or self.types.input
+def check_row_scale(row_scale: Tensor | None, input: Tensor) -> None:
+    if row_scale is None:
+        return
+    dtypes = input.dtype, *FLOAT_TYPES, torch.bool
+    check_tensor("row_scale", row_scale, getattr(row_scale, "shape", ()), dtypes, input.device, "")
+    rows = *input.shape[:-1], 1
+    pairs = zip(reversed(row_scale.shape), reversed(rows), strict=False)
+    if row_scale.dim() > input.dim() or any(size != 1 and size != most for size, most in pairs):
+        raise ValueError(
+            f"row_scale has shape {tuple(row_scale.shape)}, which does not broadcast to {rows}: "
+            "one value for each of the input's rows"
         )
 
-    @property
-    def makes_z(self) -> bool:
-        """If not, z is the input itself, or backward will not run."""
-        types, options = self.types, self.options
-        is_added_to = types.residual is not None or types.input_bias is not None
-        differs = is_added_to or self.scales_input or self.z_dtype != types.input
-        return bool(options.prenorm or (self.for_backward and differs))
 
-    @property
-    def makes_stats(self) -> bool:
-        return bool(self.for_backward or self.options.return_stats)
-
-
-class Results(NamedTuple):
-    output: Tensor
-    z: Tensor | None
-    mask: Tensor | None  # Of the elements that were kept.
-    stats: Tensor | None  # [mean, rstd][row]
-
-
-class Saved(NamedTuple):
-    """What backward needs and autograd keeps. Hooks may move or change these."""
-
-    z: Tensor
-    weight: Tensor | None
-    stats: Tensor
-    row_scale: Tensor | None
-
-    @classmethod
-    def of(cls, inputs: Inputs, results: Any) -> "Saved":
-        z = inputs.input if results.z is None else results.z
-        return cls(z, inputs.weight, results.stats, inputs.row_scale)
-
-
-class Incoming(NamedTuple):
-    grad_output: Tensor
-    grad_z: Tensor | None
-
-
-class Steps(Protocol):
-    """The work of one spec. Every tensor has passed the gate."""
-
-    def draw_seed(self) -> Tensor:
-        """An int64 below `SEEDS`, from torch's generator for the input's device.
-
-        As a tensor, it follows manual_seed, graph replays and checkpointing.
-        """
-
-    def forward(self, inputs: Inputs, seed: Tensor | None, /) -> Results: ...
-
-    def backward(
-        self, incoming: Incoming, saved: Saved, seed: Tensor | None, needs: Types, /
-    ) -> list[Tensor | None]:
-        """Returns the gradients of the inputs but `row_scale`, in the types that `needs` gives."""
+def check_arguments(inputs: Inputs, options: Options, _: bool) -> tuple[Inputs, Options]:
+    check_settings(options.p, options.eps, options.mode, options.out_dtype)
+    input, dtype, row_scale = inputs.input, inputs.input.dtype, inputs.row_scale
+    if not 0 < (width := input.shape[-1]) <= _MAX_WIDTH:
+        raise ValueError(f"input's last dimension must have 1 to 2**30 elements; got {width}")
+    check_row_scale(row_scale, input)
+    dtypes = dtype, torch.float32
+    if options.out_dtype not in (None, *dtypes) and torch.float64 in (dtype, options.out_dtype):
+        raise TypeError(
+            f"out_dtype cannot be {options.out_dtype} with input of dtype {dtype}: float64 output "
+            "needs float64 input, and that gives float64 or float32"
+        )
+    if row_scale is None:
+        return inputs, options
+    # It gets the input's first dimensions and then ones, so that a division finds a row's scale.
+    row_scale = row_scale.detach() if row_scale.requires_grad else row_scale
+    row_scale = row_scale if row_scale.dtype in dtypes else row_scale.to(accumulator(dtype))
+    sizes = [1] * (input.dim() - row_scale.dim()) + [*row_scale.shape]
+    leading = max((dim + 1 for dim, size in enumerate(sizes) if size != 1), default=0)
+    shape = *input.shape[:leading], *sizes[leading:]
+    row_scale = row_scale if row_scale.shape == shape else row_scale.expand(shape)
+    return inputs._replace(row_scale=row_scale), options._replace(scale_dims=leading)

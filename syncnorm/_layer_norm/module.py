@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._torch.leaves import is_traced_inside_a_model, record_call
+from .._engine.route import call
 from .._torch.modules import tables
-from .._torch.tracing import needs_torch_ops
-from .call import LEAST_P
-from .checks import check_settings
-from .functional import layer_norm
+from .._torch.tracing import is_recorded, is_traced_inside_a_model, record_call
+from .call import LEAST_P, check_settings
+from .norm import LAYER_NORM
 
 _LARGEST_EPS = 1e-4  # No dropout is as small.
 
@@ -130,18 +129,19 @@ class FusedDropoutResidualLayerNorm(nn.LayerNorm):
                 *(t if t is None else torch.flatten(t, -len(shape)) for t in inputs[:5]),
                 _flat_scale(row_scale, len(shape)),
             )
-            results = [each.unflatten(-1, shape) for each in layer_norm(flat, options)]
+            results = layer_norm(flat, options)[: 2 if self.prenorm else 1]
+            results = [each.unflatten(-1, shape) for each in results]
         else:
             try:
                 results = layer_norm(inputs, options)
             except ValueError:
                 self._check_shapes(input, None)
                 raise
-        return tuple(results) if self.prenorm else results[0]
+        return (results[0], results[1]) if self.prenorm else results[0]
 
     def _check_shapes(self, input: Tensor, residual: Tensor | None) -> None:
         shape = self.normalized_shape
-        if not isinstance(input, Tensor) or needs_torch_ops(input) or input.is_nested:
+        if not isinstance(input, Tensor) or is_recorded(input) or input.is_nested:
             return
         if input.shape[-len(shape) :] != shape:
             raise ValueError(
@@ -168,6 +168,15 @@ class FusedDropoutResidualLayerNorm(nn.LayerNorm):
             f"elementwise_affine={self.elementwise_affine}, "
             f"input_bias={self.input_bias is not None}{''.join(flags)}"
         )
+
+
+def layer_norm(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+    """Given the fields of `Inputs`, and those of `Options` up to `autocast`."""
+    autocast = None
+    if inputs[1] is not None:
+        device = "cuda" if getattr(inputs[0], "is_cuda", False) is True else "cpu"
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    return call(LAYER_NORM, inputs, (*options, autocast, 0))
 
 
 def _flat_scale(row_scale: Any, dims: int) -> Any:

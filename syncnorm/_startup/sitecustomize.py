@@ -39,7 +39,7 @@ class _AfterImport:
                 load(module)
                 if name == "syncnorm":
                     sys.meta_path.remove(self)
-                    patch = sys.modules["syncnorm._models.patch"]
+                    patch = sys.modules["syncnorm._convert.patch"]
                     options = (name in _JOB["options"] for name in ("--fuse", "--convert"))
                     patch.patch_for_launcher(_JOB["mark"], *options)
                 else:

@@ -1,4 +1,4 @@
-"""Where a call stands in autograd's work."""
+"""Where a call stands in autograd's work. If a name without a stand-in goes, its use raises."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Quicker forms of three CUDA calls, each a few µs ahead of its public form.
+"""Quicker forms of two CUDA calls, each a few µs ahead of its public form.
 
 Trying them out starts CUDA, so each is chosen when it is first read from this module.
 """
@@ -14,7 +14,6 @@ from .private import Function, private
 
 # On the current device. It takes plain tuples only, not a torch.Size.
 empty: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
-current_device: Callable[[], int]
 current_stream: Callable[[int], int]
 
 
@@ -46,11 +45,6 @@ def _finds_stream(function: Function) -> bool:
 
 _CHOICES: dict[str, tuple[str, Function, Callable[[Function], bool]]] = {
     "empty": ("_C._dynamo.guards._empty_strided_cuda", _empty, _allocates),
-    "current_device": (
-        "_C._cuda_getDevice",
-        torch.cuda.current_device,
-        lambda function: torch.cuda.current_device() == function(),
-    ),
     "current_stream": ("_C._cuda_getCurrentRawStream", _stream, _finds_stream),
 }
 

@@ -1,4 +1,4 @@
-"""The private parts of DistributedDataParallel and of Join."""
+"""The private parts of DDP and of Join. If one goes, its use raises."""
 
 import weakref
 from collections.abc import Callable, Iterable

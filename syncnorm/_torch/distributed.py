@@ -1,4 +1,5 @@
-"""The private parts of torch.distributed."""
+"""The private parts of torch.distributed. If a backend's goes, calls go through torch with the
+default timeout. If one of the tables of groups goes, the first synchronised call raises."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""What a layer needs while Dynamo traces it. Importing this module does not import Dynamo."""
+"""What a layer needs while Dynamo traces it. If that goes, nothing is fused."""
 
 import contextlib
 import importlib
@@ -36,6 +36,10 @@ def is_our_capture() -> bool:
 def example(node: Any) -> Any:
     """The fake tensor that stood for a node's value."""
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def set_example(node: fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
 
 
 def aten_name(node: fx.Node) -> str:

@@ -1,4 +1,4 @@
-"""The private parts of FSDP. Importing this module does not import FSDP."""
+"""The private parts of FSDP, which this module does not import. If one goes, its use raises."""
 
 import contextlib
 import sys

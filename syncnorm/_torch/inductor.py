@@ -1,4 +1,4 @@
-"""A way into Inductor's graph that changes none of the user's settings."""
+"""A way into Inductor's graph that changes no setting. If it goes, no ops are merged."""
 
 import contextlib
 import functools
@@ -41,8 +41,13 @@ def op_of(node: fx.Node) -> Any:
     return node.args[0] if _is_functionalised(node) else node.target
 
 
+def argument(node: fx.Node, name: str) -> Any:
+    if name in node.kwargs:
+        return node.kwargs[name]
+    return node.args[[each.name for each in op_of(node)._schema.arguments].index(name)]
+
+
 def set_arguments(node: fx.Node, **values: Any) -> None:
-    """Those that the node lacks must come in the op's order."""
     names = [argument.name for argument in op_of(node)._schema.arguments]
 
     def updated(args: Any, kwargs: Any, given: dict[str, Any]) -> tuple[Any, Any]:

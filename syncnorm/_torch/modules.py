@@ -1,6 +1,7 @@
-"""The tables inside an `nn.Module`."""
+"""The tables inside an `nn.Module`, which have no public readers. If one goes, its use is an error,
+which the tests of private names find first."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -31,22 +32,16 @@ _NO_TABLE: dict[str, Any] = {}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
+# A module's parameters and buffers by name, at a tenth of the cost of `Module.__getattr__`.
+# Pruning, parametrisations and FSDP1 take entries out, so a missing name is read as an attribute.
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+
+
 def tables(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """The parameters and buffers by name, at a tenth of the cost of `Module.__getattr__`.
-
-    Pruning, parametrisations and FSDP1 take entries out, so a name that is missing here must be
-    read as an attribute.
-    """
-    return getattr(module, "_parameters", _NO_TABLE), getattr(module, "_buffers", _NO_TABLE)
+    return getattr(module, PARAMETERS, _NO_TABLE), getattr(module, BUFFERS, _NO_TABLE)
 
 
-def _hook_reader(holder: object, prefix: str) -> Callable[[Any], tuple[Any, ...]]:
-    """In doubt, it says that there are hooks."""
-    names = [prefix + table for table in _HOOKS]
-    return attrgetter(*names) if all(hasattr(holder, n) for n in names) else lambda _: (True,)
-
-
-_own_hooks, _global_hooks = _hook_reader(nn.Module(), ""), _hook_reader(_all_modules, "_global")
+_own_hooks, _global_hooks = attrgetter(*_HOOKS), attrgetter(*(f"_global{each}" for each in _HOOKS))
 
 
 def has_global_hooks() -> bool:
@@ -72,8 +67,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Unlike `named_children`, this gives a shared child under each of its names."""
-    table = getattr(module, "_modules", None) or dict(module.named_children())
-    return [(name, child) for name, child in table.items() if child is not None]
+    return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
 def recast(layer: nn.Module) -> nn.Module:
@@ -101,7 +95,3 @@ def own_attribute(module: nn.Module, name: str) -> Any:
     """None if it has none. `getattr` would take microseconds to say so, but Dynamo sets no guard
     on a name that is missing from `vars`."""
     return getattr(module, name, None) if is_dynamo_compiling() else module.__dict__.get(name)
-
-
-def is_lazy(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.modules.lazy.LazyModuleMixin)

@@ -1,6 +1,7 @@
-"""What a `Tensor` can be besides plain memory."""
+"""What a `Tensor` can be besides memory. If a name without a stand-in goes, its use raises."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -29,6 +30,28 @@ def _storage_address(tensor: Tensor) -> int:
 storage_address = private(
     "_C._data_address", _storage_address, lambda get: get(_PROBE[1:]) == _storage_address(_PROBE)
 )
+
+
+def _guard(make: Any, *tensors: Tensor) -> Callable[..., bool]:
+    return make(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def _tells_tensors_apart(make: Any) -> bool:
+    square = torch.empty(2, 2, device="cpu", dtype=torch.float32)
+    check = _guard(make, square)
+    with torch.inference_mode(not torch.is_inference_mode_enabled()):  # Other dispatch keys.
+        if check(square):
+            return False
+    return check(square.clone()) and not any(map(check, (square.T, square[:1], square.double())))
+
+
+_TensorGuards = private("_C._dynamo.guards.TensorGuards", bool, _tells_tensors_apart)
+
+
+def guard_for(*tensors: Tensor) -> Callable[..., bool]:
+    """A test of whether other tensors are like these in all but values, under the same modes. It is
+    one call into C++. If torch's guard goes, it always says no, and the gate looks for itself."""
+    return (lambda *_: False) if _TensorGuards is bool else _guard(_TensorGuards, *tensors)
 
 
 def is_wrapper(value: object) -> bool:
@@ -85,13 +108,12 @@ def call_through(subclassed: list[Tensor], call: Callable[..., Any], values: Ite
     return handle_torch_function(call, subclassed, *values)
 
 
-def may_have_tangents() -> bool:
-    """Whether forward-mode AD may be on. It is far quicker to ask than each tensor is."""
-    return getattr(forward_ad, "_current_level", 0) != -1
+# It is -1 unless forward-mode AD may be on, and far quicker to ask than each tensor is.
+dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level", 0)
 
 
 def has_tangent(values: Iterable[Any]) -> bool:
-    return may_have_tangents() and any(
+    return dual_level() != -1 and any(
         isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
         for value in values
     )

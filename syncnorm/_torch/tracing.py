@@ -1,34 +1,33 @@
 """Who is watching a call. Tracers cannot see raw kernel launches, so each gets another route."""
 
 import contextlib
-import enum
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, nn
 from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
+from torch.jit import is_tracing
 
 from . import tensors
-from .autograd import graph_task, in_custom_forward
-from .private import count_dispatch_modes, getter, is_jit_tracing, private, under_functorch
+from .modules import has_hooks
+from .private import getter, private
 
 DEFAULT_DEVICE = "torch.utils._device"  # The home of the mode that `torch.device` enters.
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# Without these two, the gate refuses the tensors that they bring.
+count_dispatch_modes = getter("_C._len_torch_dispatch_stack", int, lambda: 0)
+_under_functorch = getter("_C._are_functorch_transforms_active", bool, lambda: False)
+# Whether torch's profiler is on. If torch no longer says so, layers have no label there.
+is_profiled = functools.partial(getattr, profiler, "_is_profiler_enabled", False)
 _count_function_modes = getter("_C._len_torch_function_stack", int, lambda: 1)
 # In doubt, these say that there is a mode.
 _function_modes = getter("overrides._get_current_function_mode_stack", list, lambda: [None])
 _without_dispatch_modes = private("_C._DisableTorchDispatch", contextlib.nullcontext, callable)
 _without_function_modes = private("_C.DisableTorchFunction", contextlib.nullcontext, callable)
-
-
-class Route(enum.Enum):
-    EAGER = enum.auto()  # The kernels, or on the CPU their twin, called directly.
-    CUSTOM_OPS = enum.auto()  # The same behind ops, for torch.compile and dispatch modes.
-    TORCH_OPS = enum.auto()  # torch's own ops, for a graph that must run without syncnorm.
-    FORMULAS = enum.auto()  # torch's own ops, for what the kernels cannot express.
 
 
 def run_while_tracing(function: _Function) -> _Function:
@@ -44,19 +43,14 @@ def is_really_exporting() -> bool:
     return is_exporting()
 
 
-def is_profiled() -> bool:
-    """Whether torch's profiler is on. If torch no longer says so, layers have no label there."""
-    return getattr(profiler, "_is_profiler_enabled", False)
-
-
 def label(layer_name: str | None) -> contextlib.AbstractContextManager[Any]:
     """For a layer's forward in the profiler, which links its backward to that."""
     return profiler.record_function(f"syncnorm: {layer_name or 'batch norm'}")
 
 
 def is_unwatched() -> bool:
-    """Whether plain tensors take the eager route. It is `route` for a whole model."""
-    return not (count_dispatch_modes() or is_exporting() or is_jit_tracing() or is_transformed())
+    """Whether the kernels may take plain tensors."""
+    return not (count_dispatch_modes() or is_exporting() or is_tracing() or is_transformed())
 
 
 def has_function_modes() -> bool:
@@ -74,35 +68,42 @@ def unobserved() -> Iterator[None]:
 
 
 def is_transformed() -> bool:
-    return under_functorch() or tensors.may_have_tangents()
+    return _under_functorch() or tensors.dual_level() != -1
 
 
-def is_plain_call() -> bool:
-    """Whether there is no dispatch mode and no forward-mode AD. All else that `route` looks for
-    shows in the dispatch keys that the gate's guards compare."""
-    return not (count_dispatch_modes() or tensors.may_have_tangents())
-
-
-def is_plain_pass() -> bool:
-    """Whether this is a plain call, and neither pass of a reentrant checkpoint."""
-    return graph_task() == -1 and is_plain_call() and (is_grad_enabled() or not in_custom_forward())
-
-
-def needs_torch_ops(input: object) -> bool:
-    """Whether export, jit.trace or fx is recording."""
+def is_recorded(input: object) -> bool:
+    """Whether export, jit.trace or fx is recording a graph that must run without syncnorm."""
     if is_dynamo_compiling():
         return is_really_exporting()
-    return is_exporting() or is_jit_tracing() or isinstance(input, Proxy)
+    return is_exporting() or is_tracing() or isinstance(input, Proxy)
 
 
-def route(values: Sequence[Any]) -> Route:
-    """For a call with these tensors, the input first. They have not been checked yet."""
-    input = values[0]
-    if needs_torch_ops(input):
-        return Route.TORCH_OPS
-    if under_functorch() or tensors.has_tangent(values) or any(map(tensors.is_dtensor, values)):
-        return Route.FORMULAS
+def needs_formula(values: Sequence[Any]) -> bool:
+    """Whether a call with these unchecked tensors is one that the kernels cannot express."""
+    is_odd = getattr(values[0], "is_nested", False) or any(map(tensors.is_dtensor, values))
+    return is_odd or _under_functorch() or tensors.has_tangent(values)
+
+
+def needs_custom_ops(values: Sequence[Any]) -> bool:
+    """Whether a mode or a tensor's class must see each op, or there are no values."""
     is_wrapped = any(tensors.is_wrapper(v) and not tensors.is_pending(v) for v in values)
-    if is_wrapped or count_dispatch_modes() or (isinstance(input, Tensor) and input.is_meta):
-        return Route.CUSTOM_OPS
-    return Route.EAGER
+    is_meta = isinstance(values[0], Tensor) and values[0].is_meta
+    return is_wrapped or is_meta or bool(count_dispatch_modes())
+
+
+def is_traced_inside_a_model(layer: nn.Module, input: Proxy) -> bool:
+    """fx must then record it as a leaf, so that the graph follows train(), eval() and groups."""
+    root = getattr(input.tracer, "root", None)
+    return root is not None and root is not layer and any(each is layer for each in root.modules())
+
+
+def record_call(layer: nn.Module, method: Any, function: Any, input: Proxy, **kwargs: Any) -> Any:
+    """For use in `method`, a forward that does what `function(layer, ...)` does.
+
+    The tracer has already been through the layer's hooks and any forward around this one. Those
+    must not run a second time, so such a layer is not recorded as a call of the module.
+    """
+    tracer: Any = input.tracer
+    if type(layer).forward is method and not has_hooks(layer):
+        return tracer.create_proxy("call_module", tracer.path_of_module(layer), (input,), kwargs)
+    return tracer.create_proxy("call_function", function, (layer, input), kwargs)

@@ -55,6 +55,7 @@ ROUTES = {
 @pytest.mark.filterwarnings("ignore:syncnorm's kernels cannot")
 @pytest.mark.parametrize("momentum", [0.1, None])
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.core
 def test_batch_that_is_not_finite_is_left_out_by_default(device, route, momentum):
     torch.compiler.reset()
     plain = nn.BatchNorm1d(700, momentum=momentum, device=device)

@@ -114,6 +114,7 @@ def test_double_backward(device, activation):
     assert torch.autograd.gradgradcheck(call, leaves, fast_mode=True)
 
 
+@pytest.mark.core
 def test_compiled_as_one_graph_for_all_masks_and_lengths(device):
     torch.compiler.reset()
     layer = make_layer(6, device)
@@ -165,6 +166,7 @@ TOOLS = {
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.core
 def test_tools_keep_the_mask_and_what_is_added_after_it(device, tool, training):
     x, block = random(4, 6, 20, device=device), Block(device).train(training)
     model, mask = TOOLS[tool](block, x, random_mask(x, 1)), random_mask(x)

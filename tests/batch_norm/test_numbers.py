@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from oracle import FLOATS, assert_close, channels_last, random
 
 import syncnorm
+from syncnorm._batch_norm.cuda.tiling import choose
 from syncnorm._batch_norm.layout import dense_strides, split
-from syncnorm.cuda.batch_norm.tiling import choose
 from syncnorm.functional import sync_batch_norm
 
 LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["nchw", "nhwc"])
@@ -122,10 +122,13 @@ def check_random_tensor(device, data, is_masked):
     channels = data.draw(st.integers(1, 40) | st.sampled_from([64, 65, 96, 257, 300, 520]))
     sizes = st.integers(1, 9) | st.integers(10, 70) | st.sampled_from([64, 999, 4096, 5001])
     rest = data.draw(st.lists(sizes, max_size=3))
-    if data.draw(st.integers(0, 2)) == 2:  # Large planes, which the sizes above seldom give.
+    samples, kind = data.draw(st.integers(1, 12)), data.draw(st.integers(0, 5))
+    if kind == 5:  # Many rows, which the sizes above seldom give,
+        samples, channels, rest = 4000 + samples, 4 * data.draw(st.integers(4, 20)), []
+    elif kind >= 3:  # and large planes.
         channels, vectors = data.draw(st.integers(2, 6)), data.draw(st.sampled_from([40, 700]))
         rest = [8 * (vectors + data.draw(st.integers(0, 9))) + data.draw(st.integers(0, 1))]
-    shape = [data.draw(st.integers(1, 12)), channels, *rest]
+    shape = [samples, channels, *rest]
     count = torch.Size(shape).numel()
     assume(8 * channels <= count <= 400_000)
     dtype = data.draw(st.sampled_from(FLOATS))

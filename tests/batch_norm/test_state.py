@@ -17,7 +17,7 @@ from torch.utils.checkpoint import (
 
 import syncnorm
 
-pytestmark = pytest.mark.filterwarnings("ignore:syncnorm's kernels cannot take")
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:syncnorm's kernels cannot take")]
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import syncnorm
 from syncnorm.functional import sync_batch_norm
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture
 def x(device):

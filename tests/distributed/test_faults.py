@@ -95,7 +95,7 @@ def test_checkpoint_write_is_cut(tmp_path):
     assert_same_end(tmp_path / "state.pt")
 
 
-@pytest.mark.parametrize("source", ["stored", pytest.param("fresh", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["stored", pytest.param("fresh", marks=pytest.mark.exhaustive)])
 @pytest.mark.xdist_group("restarts")
 def test_checkpoint_from_four_ranks_resumes_on_two(source, tmp_path):
     path = tmp_path / "state.pt"
@@ -111,5 +111,7 @@ def test_checkpoint_from_four_ranks_resumes_on_two(source, tmp_path):
 @pytest.mark.slow
 @pytest.mark.cuda
 def test_restless_ranks_do_not_deadlock(ranks, steps):
-    job = SUPPORT / "restless_job.py", steps, "delay", "free", "load", "skip"
-    assert torchrun.run("cuda", ranks, *job).count("all ranks agree") == ranks
+    """A deadlock ends at the job's own timeout. Beside other tests, the steps take many minutes."""
+    arguments = SUPPORT / "restless_job.py", steps, "delay", "free", "load", "skip"
+    with torchrun.start("cuda", ranks, *arguments) as job:
+        assert job.succeed(1200).count("all ranks agree") == ranks

@@ -60,6 +60,7 @@ shift 2
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_slurm_recipe_with_stand_ins_for_slurms_commands(tmp_path):
     for name, text in (("scontrol", SCONTROL), ("srun", SRUN)):
         (tmp_path / name).write_text(text)

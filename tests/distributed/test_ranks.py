@@ -3,25 +3,19 @@
 import pytest
 import torchrun
 
+CORE = [("training", 2), ("compiled", 2), ("fused", 2), ("leftovers", 3), ("from_outside", 2)]
 ON_BOTH = [
-    ("exactness", 2),
     ("exactness", 4),
-    ("training", 2),
-    ("compiled", 2),
-    ("fused", 2),
     ("debug_mode", 3),
     ("pytorch_suite", 2),
     ("docs", 2),
     ("groups", 4),
     ("mismatch", 2),
     ("like_plain", 3),
-    ("leftovers", 3),
-    ("from_outside", 2),
     ("uneven", 3),
-    ("uneven_lengths", 2),
     ("uneven_lengths", 4),
 ]
-ON_GPUS = [("graphs", 2), ("nccl", 2), ("nccl", 4), ("peer", 2), ("peer", 4)]
+ON_GPUS = [("exactness", 2), ("graphs", 2), ("nccl", 2), ("nccl", 4), ("peer", 2), ("peer", 4)]
 THROUGH_PEER_MEMORY = [
     ("exactness", 2), ("exactness", 4), ("training", 2), ("compiled", 2), ("graphs", 2),
     ("graphs", 4), ("mismatch", 2),
@@ -41,10 +35,11 @@ def launches(listed, device, exchange="nccl", *marks):
 @pytest.mark.parametrize(
     "call",
     [
+        *launches(CORE, "cpu", "nccl", pytest.mark.core),
         *launches(ON_BOTH, "cpu"),
-        *launches(ON_BOTH + ON_GPUS, "cuda"),
+        *launches(CORE + ON_BOTH + ON_GPUS, "cuda"),
         *launches(THROUGH_PEER_MEMORY, "cuda", "peer"),
-        *launches([("exactness", 16)], "cpu", "nccl", pytest.mark.slow),
+        *launches([("exactness", 16)], "cpu", "nccl", pytest.mark.exhaustive),
     ],
 )
 def test_case(call):

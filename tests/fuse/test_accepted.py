@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import syncnorm
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fusion_report")
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:.*fusion_report")]
 
 
 def act(self, x):

@@ -105,6 +105,7 @@ PYTHON = {
 
 @pytest.mark.filterwarnings("ignore:.*fusion_report")
 @pytest.mark.parametrize("case", PYTHON)
+@pytest.mark.core
 def test_ordinary_python(x, case):
     original = block_of(PYTHON[case]).to(x)
     model = fuse(original)
@@ -141,6 +142,7 @@ CHANGES = {
 
 @pytest.mark.filterwarnings("ignore:.*fusion_report")
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.core
 def test_later_changes_take_effect(x, change):
     def forward(self, x):
         skip, mask = x if self.extra is None else self.extra(x), getattr(self, "mask", None)
@@ -213,6 +215,7 @@ def with_weights_only(model):
         syncnorm.fuse_activations,
     ],
 )
+@pytest.mark.core
 def test_copy_is_fused_and_has_its_own_weights(x, clone):
     original = Residual().to(x)
     source = fuse(original)
@@ -324,6 +327,7 @@ def test_error_inside_the_graph_is_raised_and_nothing_runs_twice():
 
 @pytest.mark.filterwarnings("ignore:.*fusion_report")
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.core
 def test_checkpointed_child_runs_again_and_is_fused_if_reentrant(x, reentrant):
     original = block_of(lambda s, x: checkpoint(s.extra, x, use_reentrant=reentrant))
     original.extra = Residual()
@@ -360,6 +364,7 @@ def test_part_without_norms_is_not_captured(x):
 
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
 @pytest.mark.parametrize("how", ["torch.compile", "Module.compile"])
+@pytest.mark.core
 def test_users_own_compilation_gets_the_same_pass(x, backend, how):
     torch.compiler.reset()
     original = nn.Sequential(Residual(), Residual()).to(x)
@@ -391,6 +396,7 @@ def test_unconverted_model_gets_a_warning():
 
 @pytest.mark.parametrize("way", ["fused", "compiled", "patched and compiled"])
 @pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.core
 def test_later_stay_in_local_starts_no_collective(device, one_rank_group, way, request):
     net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()).to(device)
     if "patched" in way:

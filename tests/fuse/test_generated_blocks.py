@@ -5,6 +5,8 @@ import random
 import generated_blocks
 import pytest
 
+pytestmark = pytest.mark.core
+
 
 @pytest.mark.parametrize("first", range(0, 100, 25))
 @pytest.mark.parametrize("device", ["cpu"])  # On a GPU, a bad index ends the context.

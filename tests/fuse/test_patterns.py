@@ -16,7 +16,7 @@ from torch import nn
 
 import syncnorm
 from syncnorm._batch_norm.call import Inputs, Options
-from syncnorm._batch_norm.functional import batch_norm_node
+from syncnorm._engine.route import graph_node
 from syncnorm._fuse import nodes, patterns
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse_activations fused nothing")
@@ -96,7 +96,7 @@ CASES = {  # The forward, and a part of the report for each norm that it calls.
     "idle dropout": (lambda s, x: s.relu(F.dropout(s.norm(x), 0.0)), RELU),
     "add alone": (lambda s, x: x + s.norm(x), ADD),
     "statements": (statements, ADD_RELU),
-    "alias": (writes_to_an_alias, RELU),
+    "alias": (writes_to_an_alias, "fused: relu, add"),
     "later term": (lambda s, x: F.relu(s.norm(x) + x.flip(0)), ADD_RELU),
     "in place on a new tensor": (
         lambda s, x: F.relu(operator.iadd(s.conv(x), s.norm(x))),
@@ -129,6 +129,7 @@ CASES = {  # The forward, and a part of the report for each norm that it calls.
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.core
 def test_pattern(x, case):
     forward, *expected = CASES[case]
     original = block_of(forward).to(x)
@@ -221,8 +222,8 @@ def test_pass_is_linear_in_norms_that_wait_for_their_adds(monkeypatch):
         graph, calls = torch.fx.Graph(), []
         x = graph.placeholder("x")
         options = tuple(Options(True, True, 0.1, 1e-5, None, 0.01, False, False))
-        arguments = tuple(Inputs(x)), options, None, None
-        norms = [graph.call_function(batch_norm_node, arguments) for _ in range(count)]
+        arguments = tuple(Inputs(x)), options, None, None, "sync_batch_norm"
+        norms = [graph.call_function(graph_node, arguments) for _ in range(count)]
         terms = [graph.call_function(torch.sin, (x,)) for _ in norms]
         graph.output(
             [graph.call_function(operator.add, pair) for pair in zip(norms, terms, strict=True)]

@@ -22,7 +22,7 @@ def run(*command, cwd):
     subprocess.run(list(map(str, command)), cwd=cwd, check=True)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_installed_package_trains(device, source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))

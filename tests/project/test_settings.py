@@ -35,6 +35,7 @@ assert torch._dynamo.config.verbose and torch._inductor.config.max_autotune
 """
 
 
+@pytest.mark.core
 def test_state_of_dynamo_is_left_for_the_script_to_set(tmp_path):
     (tmp_path / "script.py").write_text(LATE_SETTINGS)
     command = [sys.executable, "-m", "syncnorm", tmp_path / "script.py"]

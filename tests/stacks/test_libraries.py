@@ -21,6 +21,7 @@ def need(name):
     return pytest.importorskip(name, reason=f"needs {name}")
 
 
+@pytest.mark.core
 def test_monai_meta_tensor_keeps_its_class_and_metadata(device):
     layer, x = make_layer(4, device), random(2, 4, 5, 6, device=device).requires_grad_()
     exact, grads = expect(layer, [x], activation="relu")
@@ -131,6 +132,7 @@ def test_lightning_plugin_undoes_only_what_it_did():
     assert b"_fuse" not in pickle.dumps(model) and model(random(3, 4)).shape == (3, 4)
 
 
+@pytest.mark.core
 def test_fvcore_counts_a_model_in_training_mode():
     count, x = need("fvcore.nn").FlopCountAnalysis, random(2, 3, 6, 6, dtype=torch.float64)
     model = syncnorm.fuse_activations(syncnorm.convert_sync_batchnorm(conv_net("cpu")))

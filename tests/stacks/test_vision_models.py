@@ -54,7 +54,13 @@ def check_fusion(original, x, places):
     return model
 
 
-@pytest.mark.parametrize("name", MODELS)
+# The others have the same patterns as one of these.
+IN_CI = "mobilenet_v3", "regnet", "timm repvgg", "hugging face mobilevit"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in IN_CI else pytest.mark.exhaustive) for n in MODELS]
+)
 def test_every_place_is_fused_and_the_results_are_the_originals(name, x):
     make, places = MODELS[name]
     original = make().to(x)

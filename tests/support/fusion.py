@@ -24,15 +24,20 @@ def main_output(result):
     return next(result[name] for name in ("out", "logits", "last_hidden_state") if name in result)
 
 
-def open_places(model, x):
-    """Counted in autograd's graph of a real run: the activations behind a norm, or its sum."""
-    output = main_output(model(x.clone()))
+def autograd_nodes(output):
     todo, seen = [output.grad_fn], set()
     while todo:
         node = todo.pop()
         if node is not None and node not in seen:
             seen.add(node)
             todo += [before for before, _ in node.next_functions]
+    return seen
+
+
+def open_places(model, x):
+    """Counted in autograd's graph of a real run: the activations behind a norm, or its sum."""
+    output = main_output(model(x.clone()))  # Older torch frees a Python function's node with it.
+    seen = autograd_nodes(output)
 
     def is_behind_norm(node, through_add=True):
         names = [(before, before.name()) for before, _ in node.next_functions if before]

@@ -4,6 +4,9 @@ import os
 
 import torch
 import torch.distributed as dist
+from fusion import fuse
+from neighbours import Net, into_two_cats, pooled
+from oracle import channels_last
 from peer_ranks import LAST_EPOCH, set_epoch
 
 import syncnorm
@@ -47,10 +50,29 @@ def mask_for(shape, offset):
     return (torch.rand(offset + size.numel()) < 0.5).cuda()[offset:].view(size)
 
 
-def finish(outputs, leaves):
-    grads = [tensor(output.shape, output.dtype) for output in outputs]
+def finish(outputs, leaves, layout=lambda grad: grad):
+    grads = [layout(tensor(output.shape, output.dtype)) for output in outputs]
     results = [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
     assert all(result.cpu().isfinite().all() for result in results)
+
+
+def neighbours(dtype):
+    """Pools, and a fork into two `cat`s after an add."""
+
+    def fused(function, width):
+        return fuse(Net(function, width).cuda(), everywhere=True)
+
+    for pool, ceil_mode in [((3, 2, 1), False), ((2, 3, 1), True)]:
+        net = fused(pooled(*pool, ceil_mode=ceil_mode), 24)
+        x = channels_last(tensor((3, 24, 37, 30), dtype))
+        finish([net(x)], [x])
+        assert syncnorm.fusion_report(net) == {"norm": "fused: relu, max pool"}
+    for layout in torch.clone, channels_last:
+        net = fused(into_two_cats, 8)
+        for side in 3, 24, 19:
+            x, pad = (layout(tensor((5, 8, side, side), dtype)) for _ in range(2))
+            finish(net(x, x, pad), [x], layout)
+        assert syncnorm.fusion_report(net) == {"norm": "fused: silu, add"}
 
 
 def exchanges():
@@ -96,6 +118,7 @@ def main():
     for shape in LARGE_SHAPES:
         x, layer = tensor(shape, torch.bfloat16), syncnorm.SyncBatchNorm(shape[1]).cuda()
         finish([layer(x), layer(x, residual=x, mask=mask_for(shape, 0))], [x])
+    neighbours(torch.bfloat16)
     exchanges()
     print("every form has run")
 

@@ -33,7 +33,7 @@ extern "C" __global__ void verify(const double* values, int length, long long* r
 
 
 def set_epoch(port, epoch):
-    from syncnorm.cuda.runtime._cupy import runtime
+    from syncnorm._cuda.cupy_parts import runtime
 
     state = torch.tensor([epoch], device="cuda")
     torch.cuda.synchronize()
@@ -42,7 +42,7 @@ def set_epoch(port, epoch):
 
 
 def connected_ports(ranks):
-    from syncnorm.cuda.exchange.peer import Port
+    from syncnorm._cuda.peer import Port
 
     torch.zeros(1, device="cuda")
     ports = [Port(0, rank) for rank in range(ranks)]

@@ -14,28 +14,22 @@ import torch
 import torch.distributed as dist
 from gpus import H100
 
-from syncnorm import _backend, _batch_norm, _layer_norm
+from syncnorm._batch_norm.cuda import launches
+from syncnorm._cuda import arguments
+from syncnorm._cuda.gpu import Kernel
 from syncnorm._distributed import mismatch
 from syncnorm._distributed.exchange import Exchange
-from syncnorm._native import loader
-from syncnorm._plan_cache import PlanCache, Shortcuts
-from syncnorm._program.ops import Kernel
-from syncnorm.cuda.batch_norm import sources as batch_norm_sources
-from syncnorm.cuda.batch_norm import steps as batch_norm_steps
-from syncnorm.cuda.exchange import tickets
-from syncnorm.cuda.layer_norm import sources as layer_norm_sources
-from syncnorm.cuda.layer_norm import steps as layer_norm_steps
-from syncnorm.cuda.runtime import arguments
+from syncnorm._engine import plan
+from syncnorm._engine.native import loader
 
 COUNTERS, PARTIALS, TICKET, COMMUNICATOR, NO_CONTEXT = 10**6, 2 * 10**6, 3000, 5000, 201
 ALARM = {"mismatch": 8000, "halted": 9000}
-RECORDS = {f"batch_norm/{k}": v for k, v in batch_norm_sources.RECORDS.items()}
-RECORDS |= layer_norm_sources.RECORDS | {"exchange/ticket": tickets.Arguments}
+_LOST_CHANNEL = c_int()
 _NOT_MEMORY = "slot", "identity", "counters", "tally", "lost_channel", "mismatch", "halted"
 # The fields that each kernel writes.
 _WRITTEN = {
     "local_stats": "sums",
-    "affine": "output open_bits",
+    "affine": "output open_bits choices",
     "backward_stats": "sums grad_weight grad_bias grad_residual",
     "backward_data": "grad_input",
     "forward": "output z mask stats",
@@ -61,7 +55,7 @@ def _address(function):
 class RecordingDriver:
     """Of each tensor, its kernels read and write only the first byte."""
 
-    device, gpu = torch.device("cpu"), H100
+    device, index, gpu = torch.device("cpu"), -1, H100
 
     def __init__(self):
         self.launches, self.failures = [], []  # The statuses that the next launches end with.
@@ -115,13 +109,14 @@ class RecordingDriver:
         if self.failures and (status := self.failures.pop(0)):
             return status
         source, entry = self._kernels[kernel.function - 1]
-        record = RECORDS[source.name]
+        record = source.name
         layout = arguments.layout(record)
-        fields = record(*layout.unpack(ctypes.string_at(address, layout.size)))._asdict()
+        values = layout.unpack(ctypes.string_at(address, layout.size))
+        fields = dict(zip((each.name for each in arguments.members(record)), values, strict=True))
         written = _WRITTEN[source.name.partition("/")[2]].split()
         written += ["statistics"] * (entry.startswith("affine") and "-DTRAINING=0" in source.flags)
         seen = dict(fields, identity=bool(fields.get("identity")))
-        for name, _, code, _ in arguments.members(record):
+        for name, _, code in arguments.members(record):
             if code == "P" and fields[name] and name not in _NOT_MEMORY:
                 is_read = name not in written and (name != "partials" or "column_sums" in entry)
                 seen[name] = ctypes.string_at(fields[name], 1) if is_read else "given"
@@ -183,31 +178,23 @@ def _built():
 @contextlib.contextmanager
 def interpreter(name):
     """Inside, "python" or "native" runs all programs, and no plan is known at first."""
-    with contextlib.ExitStack() as undo:
-        module = _built() if name == "native" else None
-        undo.enter_context(mock.patch.object(loader, "interpreter", lambda: module))
-        for norm in (_batch_norm, _layer_norm):
-            norm.plan.prepare.cache_clear()
-            undo.callback(norm.plan.prepare.cache_clear)
-            cache = norm.functional._plans
-            empty = PlanCache(cache._dimension, cache._resize)
-            undo.enter_context(mock.patch.object(norm.functional, "_plans", empty))
-        for cache in ("_plans", "_backward_plans"):
-            undo.enter_context(mock.patch.object(_batch_norm.op_plans, cache, PlanCache()))
-        for owner in (_batch_norm.functional, _batch_norm.op_plans):
-            undo.enter_context(mock.patch.object(owner, "_shortcuts", Shortcuts()))
-        yield
+    module = _built() if name == "native" else None
+    with mock.patch.multiple(loader.process, module=module, has_started=True):
+        plan.cache.clear()
+        try:
+            yield
+        finally:
+            plan.cache.clear()
 
 
 @contextlib.contextmanager
 def recording(name):
     """The same, with CPU tensors in the place of a GPU's. Gives the driver."""
     driver = RecordingDriver()
-    with interpreter(name), contextlib.ExitStack() as undo:
-        undo.enter_context(mock.patch.object(_backend, "_REFERENCE_DEVICES", ()))
-        for steps in (batch_norm_steps, layer_norm_steps):
-            undo.enter_context(mock.patch.object(steps, "driver_of", lambda _: driver))
-        alarm = mock.Mock(address=7000)
-        undo.enter_context(mock.patch.object(batch_norm_steps, "alarm", lambda: alarm))
-        undo.enter_context(mock.patch.object(mismatch, "addresses", lambda _: ALARM))
+    with (
+        interpreter(name),
+        mock.patch.object(plan, "driver_for", lambda _: driver),
+        mock.patch.object(launches, "lost_channel", lambda: _LOST_CHANNEL),
+        mock.patch.object(mismatch, "addresses", lambda _: ALARM),
+    ):
         yield driver

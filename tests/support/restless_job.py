@@ -16,8 +16,7 @@ import syncnorm
 
 def load_kernel(x):
     if x.is_cuda:
-        from syncnorm.cuda.exchange import tickets
-        from syncnorm.cuda.runtime import compiler
+        from syncnorm._cuda import compiler, tickets
 
         module = compiler.load(tickets.SOURCE, x.get_device())
         compiler.driver.moduleGetFunction(module, "syncnorm_ticket")

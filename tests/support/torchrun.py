@@ -5,17 +5,23 @@ A case is a function `case_*(job)` in tests/distributed/cases or tests/stacks. E
 
 import ast
 import functools
+import gc
+import multiprocessing
 import os
 import random
+import re
+import runpy
 import socket
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 SUPPORT = Path(__file__).resolve().parent
 TESTS = SUPPORT.parent
@@ -24,6 +30,12 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # Forked ranks have the same addresses and string hashes, and skip Python's exit. These cases must
 # not get by on that.
 FRESH = {"mismatch"}
+IMPORT_AHEAD = "torch._dynamo pytest sklearn.datasets"
+
+
+def code_blocks(language, page, start=""):
+    text = page.read_text()
+    return re.findall(f"```{language}\n(.*?)```", text[text.index(start) :], re.DOTALL)
 
 
 def environment(device, **extra):
@@ -52,9 +64,7 @@ def worker_command(device, arguments, is_fresh=False):
     torchrun makes them once and forks the ranks of a script. `is_fresh` gives each its own Python.
     """
     if device == "cpu" and isinstance(arguments[0], Path) and not is_fresh:
-        heavy = "pytest" if arguments[0].name == "worker.py" else "sklearn.datasets"
-        variables = {"IMPORT_AHEAD": f"torch._dynamo {heavy}"}
-        return ["--start-method", "fork", "--run-path", *arguments], variables
+        return ["--start-method", "fork", "--run-path", *arguments], {"IMPORT_AHEAD": IMPORT_AHEAD}
     share = [ROOT / "launch/share_gpu.sh"] if device == "cuda" else []
     return ["--no-python", *share, sys.executable, *arguments], {}
 
@@ -67,6 +77,7 @@ class Process:
         self._popen = subprocess.Popen(
             list(map(str, command)), env=variables, cwd=cwd, stdout=self._log, stderr=self._log
         )
+        self.pid = self._popen.pid
 
     def __enter__(self):
         return self
@@ -80,12 +91,12 @@ class Process:
         return Path(self._log.name).read_text(errors="replace")
 
     def kill(self):
-        if self._popen.poll() is None:
-            parent = psutil.Process(self._popen.pid)
+        if self.wait(0) is None:
+            parent = psutil.Process(self.pid)
             for process in [parent, *parent.children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-            self._popen.wait()
+            self.wait()
 
     def wait(self, timeout=300):
         """The exit status, or None after a timeout."""
@@ -98,11 +109,43 @@ class Process:
         return self.output
 
 
+def _be_torchrun(arguments, variables, cwd, log):
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.clear(), os.environ.update(variables), os.chdir(cwd)
+    sys.path[:0], sys.argv[1:] = variables["PYTHONPATH"].split(os.pathsep), arguments
+    sys.stdout.reconfigure(write_through=True), sys.stderr.reconfigure(write_through=True)
+    gc.set_threshold(500_000)
+    runpy.run_module("torch.distributed.run", run_name="__main__")
+
+
+class ForkedTorchrun(Process):
+    """For the CPU. It is forked from a server that has made the imports, once for all tests."""
+
+    def __init__(self, arguments, variables, cwd):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        server = multiprocessing.get_context("forkserver")
+        server.set_forkserver_preload([*IMPORT_AHEAD.split(), "torch.distributed.launcher"])
+        call = [*map(str, arguments)], variables, cwd, self._log.name
+        self._child = server.Process(target=_be_torchrun, args=call)
+        # After `set_num_threads` and a fork, autograd's threads race to rebuild torch's pool.
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            self._child.start()
+        self.pid = self._child.pid
+
+    def wait(self, timeout=300):
+        self._child.join(timeout)
+        return self._child.exitcode
+
+
 def start(device, ranks, *arguments, cwd=ROOT, is_fresh=False, **variables):
     address = "--master-addr", "127.0.0.1", "--master-port", free_port()
-    command = sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", ranks
     worker, more = worker_command(device, arguments, is_fresh)
-    return Process([*command, *worker], environment(device, **variables, **more), cwd)
+    command = *address, "--nproc-per-node", ranks, *worker
+    if device == "cpu" and not torch.cuda.is_available():
+        return ForkedTorchrun(command, environment(device, **variables), cwd)
+    program = sys.executable, "-m", "torch.distributed.run"
+    return Process([*program, *command], environment(device, **variables, **more), cwd)
 
 
 def run(device, ranks, *arguments, **options):

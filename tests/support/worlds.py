@@ -7,10 +7,17 @@ from contextlib import contextmanager
 from datetime import timedelta
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 _numbers = itertools.count()
+ALL_MUST_COMPILE = "a graph with its all-reduces in sight uses NCCL, and an eager rank does not"
+
+
+def skip_through_peer_memory(reason):
+    if os.environ["SYNCNORM_EXCHANGE"] == "peer":
+        pytest.skip(reason)
 
 
 def meet(job):

@@ -23,6 +23,7 @@ from whole_batch import (
     reference_backward,
     train_beside,
 )
+from worlds import ALL_MUST_COMPILE, skip_through_peer_memory
 
 
 def case_full_graph_inside_ddp_with_dynamic_shapes(job):
@@ -73,8 +74,10 @@ def check_branches(job, branch, is_merged, dtype=torch.float32):
     calls = [
         re.findall(r"^ +(?:\w+ = )?torch\.ops\.(\w+\.\w+)", text, re.MULTILINE) for text in code
     ]
-    assert len(calls) == 2 and is_merged == ("syncnorm.backward_stats" not in calls[1]), calls
-    assert is_merged == (calls[0] == ["syncnorm.forward_updating"] * 3), calls
+    assert len(calls) == 2 and is_merged == all(name.startswith("syncnorm") for name in calls[1]), (
+        calls
+    )
+    assert is_merged == (calls[0] == ["syncnorm.sync_batch_norm_forward_updating"] * 3), calls
 
 
 def scaled(layer, x):
@@ -154,6 +157,7 @@ def case_rank_that_is_empty_or_needs_no_input_gradient(job):
 
 def case_backward_in_sight_makes_a_collective_only_where_some_rank_needs_one(job):
     """Rank 1 is eager, and only its input to the second layer needs a gradient."""
+    skip_through_peer_memory(ALL_MUST_COMPILE)
     layers = nn.ModuleList(make_layer(4, job.device) for _ in range(2))
     parts = [random(3, 4, 5, device=job.device, seed=rank, mean=rank) for rank in range(2)]
     exact, grads = expect(layers[0], parts)
@@ -171,7 +175,7 @@ def case_backward_in_sight_makes_a_collective_only_where_some_rank_needs_one(job
 
     torch.compiler.reset()
     outputs, code = run_and_get_code(step)
-    assert job.rank or "syncnorm.backward_stats" in code[-1]
+    assert job.rank or re.search(r"all_reduce_?\.default\(.*@syncnorm@", code[-1])
     for layer, x, output in zip(layers, inputs, outputs, strict=True):
         compare(layer, exact, job.rank, x, output)
 

@@ -10,15 +10,11 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torchrun import PAGES, ROOT
+from torchrun import PAGES, ROOT, code_blocks
 from whole_batch import assert_same_state, batches, conv_net
 
 os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-RECIPES = ROOT / "docs/recipes.md"
-
-
-def snippets_of(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+RECIPES = code_blocks("python", ROOT / "docs/turning-on.md", "## Recipes")
 
 
 def norms_of(model):
@@ -29,9 +25,10 @@ def run_snippets(job, needs):
     """Runs those whose first mention of a GPU or another library is `needs`."""
     count = 0
     for page in PAGES:
-        for code in snippets_of(page) if page != RECIPES else ():
+        for code in code_blocks("python", page):
             found = re.search("torch.cuda|lightning|mmcv", code)
-            if (found and found[0]) != needs:
+            is_script = "init_process_group(" in code  # tests/project/test_docs.py runs that.
+            if (found and found[0]) != needs or is_script or code in RECIPES:
                 continue
             steps = 2 + job.rank * ("join(" in code.lower())
             loader = [batches(job, step, torch.float32)[job.rank] for step in range(steps)]
@@ -69,13 +66,13 @@ def models_after(code, job, take):
     names["generator"] = copy.deepcopy(model).append(nn.Conv2d(2, 3, 1).to(model[0].weight))
     data = [take(batches(job, step, sizes=[3])) for step in range(8)]
     names |= {"loader": data[:4], "noises": data[4:]}
-    exec(compile(code, str(RECIPES), "exec"), names)
+    exec(compile(code, "recipe", "exec"), names)
     return nn.ModuleDict({k: each for k, each in names.items() if isinstance(each, nn.Module)})
 
 
 def case_recipes_equal_one_process(job):
-    assert len(snippets_of(RECIPES)) == 4
-    for code in snippets_of(RECIPES):
+    assert len(RECIPES) == 4
+    for code in RECIPES:
         ours = models_after(code, job, lambda parts: parts[job.rank])
         with (
             mock.patch("syncnorm.convert_sync_batchnorm", lambda model: model),

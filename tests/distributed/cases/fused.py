@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from fusion import assert_same_results
-from oracle import assert_close, random
+from neighbours import Net, everything
+from oracle import assert_close, channels_last, random
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -52,6 +53,24 @@ def case_one_rank_is_fused_and_ddp_has_a_bucket_for_each_parameter(job):
     train_beside(job, DistributedDataParallel(net, bucket_cap_mb=1e-6), reference)
     assert_same_state(net, reference)
     assert count_fused(net) == (4 if job.rank == 0 else 0)
+
+
+def case_pool_fork_and_add_on_unequal_ranks(job):
+    """One rank runs unfused, and each has a step without samples."""
+    reference = Net(everything).to(job.device, torch.float64)
+    net = syncnorm.convert_sync_batchnorm(copy.deepcopy(reference))
+    if job.rank == 0:
+        syncnorm.fuse_activations(net, everywhere=True)
+    model = DistributedDataParallel(net, bucket_cap_mb=1e-6)
+    for step, sizes in enumerate([(3, 1), (0, 2), (2, 0)]):
+        whole = random(sum(sizes), 8, 7, 6, dtype=torch.float64, device=job.device, seed=step)
+        model.zero_grad(), reference.zero_grad()
+        model(channels_last(whole.split(sizes)[job.rank])).sin().sum().backward()
+        (reference(whole).sin().sum() / job.ranks).backward()
+        for ours, exact in zip(net.parameters(), reference.parameters(), strict=True):
+            assert_close(ours.grad + 1, exact.grad + 1, tolerance=1e-9)  # The bias's may be 0.
+    assert_same_state(net, reference)
+    assert job.rank or syncnorm.fusion_report(net)["norm"] == "fused: relu, max pool"
 
 
 def case_hook_on_one_ranks_relu(job):

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
 from whole_batch import batches
+from worlds import ALL_MUST_COMPILE, skip_through_peer_memory
 
 import syncnorm
 from syncnorm._distributed import mismatch as marks
@@ -144,11 +145,26 @@ def case_backward_passes_in_another_order(job):
 
 
 def case_one_rank_skips_backward(job):
+    skip_through_peer_memory("a direction that differs ends the group, as cases/peer.py shows")
     net, x = converted(job), torch.randn(4, 3, device=job.device, requires_grad=True)
     loss, before = net.left(x).sum(), copy.deepcopy(net.state_dict())
     with mismatch(job, "layer 'left'"):
         net.left(x) if job.rank else loss.backward()
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+
+
+def case_calls_that_depend_on_the_batch_and_their_cure(job):
+    """As in ghost batch norm. Rank 1 has a single sample, and so some empty chunks."""
+    net, plain = syncnorm.convert_sync_batchnorm(Net().to(job.device)), Net().to(job.device)
+    parts = torch.randn(7, 3).to(job.device).split(6)
+    with mismatch(job), torch.no_grad():
+        y = torch.cat([net.left(chunk) for chunk in parts[job.rank].split(3)])
+        net.right(y)
+        job.rank and job.device.type == "cuda" and net.right(y)  # The other's last call.
+    chunks = [part.tensor_split(2) for part in parts]
+    for mine, together in zip(chunks[job.rank], zip(*chunks, strict=True), strict=True):
+        exact = plain.head.double()(torch.cat(together).double()).split([*map(len, together)])
+        torch.testing.assert_close(net.head(mine), exact[job.rank].float())
 
 
 def case_extra_models_and_unnamed_layers_are_no_alarm(job):
@@ -172,6 +188,7 @@ def case_two_ddp_models_of_which_one_rank_holds_one_in_another_module(job):
 
 
 def case_layers_that_share_a_weight_on_a_compiled_rank_and_an_eager_one(job):
+    skip_through_peer_memory(ALL_MUST_COMPILE)
     torch.compiler.reset()
     net = converted(job)
     net.right.weight = net.left.weight

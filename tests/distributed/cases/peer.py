@@ -62,7 +62,7 @@ def case_two_streams_take_turns(job):
 
 
 def case_one_rank_that_cannot_takes_all_to_nccl(job):
-    from syncnorm.cuda.exchange.peer import Port
+    from syncnorm._cuda.peer import Port
 
     obstacles = {
         "SYNCNORM_EXCHANGE is 'nccl'": mock.patch.dict(os.environ, SYNCNORM_EXCHANGE="nccl"),
@@ -111,7 +111,7 @@ def case_ranks_at_calls_of_other_widths_or_directions(job):
 
 
 def case_memory_goes_with_the_group(job):
-    from syncnorm.cuda.exchange.peer import Port
+    from syncnorm._cuda.peer import Port
 
     group, free, freed = dist.new_group(), Port.free, []
     check(make_layer(6, job.device, process_group=group), parts(job, 6), job.rank)

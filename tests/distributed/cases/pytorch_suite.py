@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 import syncnorm
-from syncnorm._models import patch
+from syncnorm._convert import patch
 
 syncnorm.patch()
 

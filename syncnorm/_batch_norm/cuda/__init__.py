@@ -1,0 +1,1 @@
+"""Batch norm on a GPU: its launches and their tilings."""

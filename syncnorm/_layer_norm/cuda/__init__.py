@@ -1,0 +1,1 @@
+"""The layer norm on a GPU: its launches and their tilings."""

@@ -1,1 +1,0 @@
-"""Batch norm on CUDA."""

@@ -1,1 +1,0 @@
-"""The kernels and the host memory of the exchange."""

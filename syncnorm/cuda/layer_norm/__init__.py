@@ -1,1 +1,0 @@
-"""The layer norm on CUDA."""

@@ -1,1 +1,0 @@
-"""Compiles, loads and launches kernels."""
