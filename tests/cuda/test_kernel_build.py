@@ -33,11 +33,15 @@ FEATURES = [  # Training, activation, residual, in place, masked.
 ]
 
 
+def kind_of(types, options, *shape):
+    return Spec(None, None, types, options, True, False, shape, ())
+
+
 def batch_norm_source(kernel, dtypes, training, activation, residual, inplace, masked=False):
     """`dtypes` are of the input, the weight, the bias and the running statistics."""
     types = batch_norm.Inputs(*dtypes[:3], residual or None, masked or None, *dtypes[3:])
     options = batch_norm.Options(training, True, 0.1, 1e-5, activation, 0.01, inplace, True)
-    return batch_norm_launches.source_of(kernel, types, options)
+    return batch_norm_launches.source_of(kernel, kind_of(types, options))
 
 
 def sources_with_neighbours(dtype):
@@ -45,18 +49,21 @@ def sources_with_neighbours(dtype):
     types = batch_norm.Inputs(dtype, *[torch.float32] * 2)
     options = batch_norm.Options(True, True, 0.1, 1e-5, "relu", 0.01, False, True)
     with_residual, source_of = types._replace(residual=dtype), batch_norm_launches.source_of
+    pooled = kind_of(types, options._replace(pool=(3, 2, 1, False)))
     return [
-        source_of("backward_stats", with_residual, options, is_sliced=True, is_forked=True),
-        source_of("backward_data", types, options, is_sliced=True),
-        source_of("affine", with_residual, options._replace(adds_last=True)),
-        *(source_of(name, types, options._replace(pool=(3, 2, 1, False))) for name in KERNELS[1:]),
+        source_of(
+            "backward_stats", kind_of(with_residual, options), is_sliced=True, is_forked=True
+        ),
+        source_of("backward_data", kind_of(types, options), is_sliced=True),
+        source_of("affine", kind_of(with_residual, options._replace(adds_last=True))),
+        *(source_of(name, pooled) for name in KERNELS[1:]),
     ]
 
 
 def layer_norm_kind(width, dtypes, p=0.1, **options):
     plain = layer_norm.Options(p, 1e-5, True, "upscale_in_train", *[False] * 5)
     types = layer_norm.Inputs(*dtypes)
-    return Spec(None, None, types, plain._replace(**options), True, False, (width,), ())
+    return kind_of(types, plain._replace(**options), width)
 
 
 def layer_norm_sources_of(kind, has_grad_z, gpu):

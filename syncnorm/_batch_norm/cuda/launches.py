@@ -29,7 +29,7 @@ from ..._engine.program import (
     Slot,
 )
 from .. import layout
-from ..call import warn_of_lost_channel
+from ..call import activates_sum, passes_on_g, warn_of_lost_channel
 from ..pool import Pool
 from . import tiling
 
@@ -81,10 +81,9 @@ def _look_for_lost_channel(*_: object) -> None:
         warn_of_lost_channel(value - 1)
 
 
-def source_of(
-    kernel: str, types: Any, options: Any, is_sliced: bool = False, is_forked: bool = False
-) -> Source:
+def source_of(kernel: str, kind: Spec, is_sliced: bool = False, is_forked: bool = False) -> Source:
     """Names only the macros that the kernel reads, so that calls share sources. No size is one."""
+    types, options = kind.types, kind.options
     macros: dict[str, torch.dtype | str | float] = {
         "INPUT_T": types.input,
         "ACCUMULATOR_T": accumulator(types.input),
@@ -102,14 +101,11 @@ def source_of(
         macros["RUNNING_MEAN_T"] = types.running_mean or float32
         macros["RUNNING_VAR_T"] = types.running_var or float32
         macros["ADDS_LAST"] = bool(options.adds_last)
-    elif options.adds_last:
-        residual = False  # Its gradient is the output's.
-    elif residual and kernel == "backward_data":
-        activation, residual = None, False  # Its gradient has passed the activation already.
-    elif activation is None and types.mask is None:
-        residual = False  # Its gradient is the output's.
-    if kernel != "affine":
+    else:
         macros |= {"SLICED": is_sliced, "FORKED": is_forked}
+        residual = kernel == "backward_stats" and passes_on_g(kind)
+    if kernel == "backward_data" and activates_sum(kind):
+        activation = None  # Its gradient has passed the activation already.
     macros |= zip(
         ("POOL_SIZE", "POOL_STRIDE", "POOL_PADDING"), options.pool or (0, 0, 0), strict=False
     )
@@ -134,7 +130,7 @@ def _kernel(driver: Any, source: Any, entry: str) -> Kernel:
 def _launch(builder: Builder, name: str, given: Any, **fields: Any) -> None:
     kind, is_summing = builder.kind, name.endswith("stats")
     is_sliced = bool(fields.get("gap") or fields.get("twin_gap"))
-    source = source_of(name, kind.types, kind.options, is_sliced, bool(fields.get("grad_twin")))
+    source = source_of(name, kind, is_sliced, bool(fields.get("grad_twin")))
     kernel = functools.cache(lambda walk: _kernel(builder.driver, source, f"{name}_{walk}"))
     tiling_in = attrgetter("summing" if is_summing else "output" if name == "affine" else "writing")
 
