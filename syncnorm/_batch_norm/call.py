@@ -40,6 +40,10 @@ class Inputs(NamedTuple):
     running_var: Tensor | None = None
     num_batches_tracked: Tensor | None = None
 
+    @property
+    def running(self) -> tuple[Any, ...]:
+        return self.running_mean, self.running_var, self.num_batches_tracked
+
     def without_running(self) -> "Inputs":
         return Inputs(self.input, self.weight, self.bias, self.residual, self.mask)
 
@@ -110,7 +114,7 @@ def check_arguments(inputs: Inputs, options: Options, is_alone: bool) -> tuple[I
 
 
 def _check_running(inputs: Inputs, options: Options) -> None:
-    *_, mean, var, batches = inputs
+    mean, var, batches = inputs.running
     if mean is not None and var is not None:
         if mean.requires_grad or var.requires_grad:
             raise ValueError("running_mean and running_var must not require a gradient")

@@ -45,9 +45,8 @@ class FirstPass:
 
     @contextmanager
     def recorded_in(self, records: deque["FirstPass"]) -> Iterator[None]:
-        if (
-            not autograd.in_backward()
-        ):  # A checkpointed function that enters does so in both passes.
+        # A checkpointed function that enters does so in both passes.
+        if not autograd.in_backward():
             records.append(self)
         try:
             yield
@@ -121,11 +120,9 @@ def _calls_of(mean: Any) -> deque[FirstPass]:
 def _check_locality(inputs: Inputs, is_synchronised: bool) -> None:
     if not local_passes or autograd.running_node_number() is None:
         return
+    name = "weight" if inputs.running_mean is None else "running_mean"
     # In a backward inside another, a thread other than the record's has numbered the nodes itself.
-    thread, name = (
-        threading.get_ident(),
-        "weight" if inputs.running_mean is None else "running_mean",
-    )
+    thread = threading.get_ident()
     outermost = _outermost.get(thread) or _outermost.setdefault(thread, autograd.BackwardPass())
     records = [
         each

@@ -59,7 +59,7 @@ def _on_one_rank(inputs: Inputs, options: Options) -> Tensor:
         share = 1 / float(batches) if share is None else share
     drafts = inputs
     if options.training and options.skip_nonfinite and inputs.running_mean is not None:
-        mean, var = (_copy_of(each, inputs.input) for each in inputs[-3:-1])
+        mean, var = (_copy_of(each, inputs.input) for each in inputs.running[:2])
         drafts = inputs._replace(running_mean=mean, running_var=var)
     try:
         output = _normalise(drafts, options, valid, share or 0.0)
@@ -77,15 +77,15 @@ def _on_one_rank(inputs: Inputs, options: Options) -> Tensor:
     return output + residual if residual is not None and options.adds_last else output
 
 
-def _copy_of(running: Any, input: Any) -> Any:
+def _copy_of(running: Tensor, input: Any) -> Any:
     """fx records only the ops that have one of its values."""
     if isinstance(input, Proxy) and not isinstance(running, Proxy):
         return input.new_empty(running.shape, dtype=running.dtype).copy_(running)
     return running.clone()
 
 
-def _keep_if_finite(inputs: Any, drafts: Any, is_whole: bool) -> None:
-    (mean, var, batches), (new_mean, new_var, _) = inputs[-3:], drafts[-3:]
+def _keep_if_finite(inputs: Inputs, drafts: Inputs, is_whole: bool) -> None:
+    (mean, var, batches), (new_mean, new_var, _) = inputs.running, drafts.running
     finite = new_mean.isfinite() & new_var.isfinite()
     if is_whole:
         finite = finite.all()

@@ -20,9 +20,8 @@ def redirected(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **k
     if not layer.training and not hasattr(layer, mask_blocks.ATTRIBUTE):
         return forward(*args, **kwargs)
     if not is_dynamo_compiling():
-        fusion_state.of(layer).setdefault(
-            "_last_run", None
-        )  # It has run, and so far made no such call.
+        # It has run, and so far made no such call.
+        fusion_state.of(layer).setdefault("_last_run", None)
     with _Redirection(layer):
         return forward(*args, **kwargs)
 

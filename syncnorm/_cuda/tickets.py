@@ -20,10 +20,8 @@ def kernel(driver: CudaDriver) -> Kernel:
 
 
 def write(device: int, slot: int, identity: int, direction: int, channels: int) -> None:
-    driver, arguments = (
-        driver_of(device),
-        layout(SOURCE.name).pack(slot, identity, 0, 0, 0, direction, channels),
-    )
+    driver = driver_of(device)
+    arguments = layout(SOURCE.name).pack(slot, identity, 0, 0, 0, direction, channels)
     with torch.cuda.device(device):
         driver.launch(kernel(driver), (1, 1), driver.stream(), arguments)
 

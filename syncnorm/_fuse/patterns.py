@@ -11,7 +11,6 @@ from typing import Any
 from torch import fx
 
 from .._batch_norm.activations import is_piecewise
-from .._batch_norm.call import RUNNING
 from .._torch.dynamo import example, set_example
 from . import nodes, report
 from .folded import folded_node
@@ -55,7 +54,7 @@ def _is_ours(node: Any) -> bool:
 
 
 def _buffers_of(norm: fx.Node) -> set[Any]:
-    return {*map(nodes.memory_of, inputs_of(norm)[-len(RUNNING) :])} - {None}
+    return {*map(nodes.memory_of, inputs_of(norm).running)} - {None}
 
 
 class _Rewriter:

@@ -70,12 +70,8 @@ class LayerNorm(Norm):
         return Direction([Step.making("backward", made)], results)
 
     def forms(self, spec: Spec) -> dict[str, Form | None]:
-        shape, strides, types, leading = (
-            spec.shape,
-            spec.strides,
-            spec.types,
-            spec.options.scale_dims,
-        )
+        shape, strides, types = spec.shape, spec.strides, spec.types
+        leading = spec.options.scale_dims
         return {
             "input": Form(shape, strides, types.input),
             "residual": types.residual and Form(shape, strides, types.residual),

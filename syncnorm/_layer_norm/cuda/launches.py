@@ -38,11 +38,8 @@ def _row(kind: Spec, is_aligned: bool, residual: torch.dtype | None) -> Row:
 
 def _macros(kind: Spec, row: Row, residual: torch.dtype | None, tiling: Tiling) -> dict[str, Any]:
     """Those of both directions. The number of rows is not among them."""
-    types, options, (least_columns, most_columns) = (
-        kind.types,
-        kind.options,
-        tiling.column_bounds(row),
-    )
+    types, options = kind.types, kind.options
+    least_columns, most_columns = tiling.column_bounds(row)
     return {
         "INPUT_T": types.input,
         "RESIDUAL_T": residual or z_dtype(kind),
@@ -88,10 +85,8 @@ def backward_source(
 ) -> tuple[Source, Tiling, Row]:
     """`needs` are the `Inputs`, with the type of each gradient that is needed."""
     needed = [index for index, dtype in enumerate(needs[2:5]) if dtype is not None]
-    row_bytes, row = (
-        out_dtype(kind).itemsize + z_dtype(kind).itemsize,
-        _row(kind, is_aligned, needs.residual),
-    )
+    row = _row(kind, is_aligned, needs.residual)
+    row_bytes = out_dtype(kind).itemsize + z_dtype(kind).itemsize
     held = Held(row_bytes, len(needed), accumulator(kind.types.input).itemsize)
     tiling = backward_tiling(row._replace(is_light=False) if has_grad_z else row, held, gpu)
     macros = _macros(kind, row, needs.residual, tiling) | {
