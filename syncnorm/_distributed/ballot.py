@@ -57,34 +57,40 @@ class Ballot:
         timeout: float,
         place: str,
         ranks: Sequence[int] = (),
-        while_waiting: Callable[[], None] = lambda: None,
+        while_waiting: Callable[[], Any] = lambda: None,
     ) -> None:
         self.store, self.timeout, self._place = store_of(group), timeout, place
         self.ranks, self.me = [*(ranks or groups.ranks(group))], groups.ranks(group)[group.rank()]
         self.name, store = f"syncnorm-{os.urandom(8).hex()}", self.store
         door, keys = f"syncnorm/{topic}/{zlib.crc32(repr(self.ranks).encode())}", set[str]()
 
+        def late() -> list[int]:
+            return sorted({*self.ranks[1:]} - {*self.said("begin")})
+
+        def wait(is_done: Callable[[], bool], missing: Callable[[], list[int]]) -> None:
+            if not wait_until(lambda: while_waiting() or is_done(), timeout):
+                raise self._error(missing())
+
         # Each rank calls the first by its own random name, and gets that one's as the reply, which
         # so cannot be from an earlier job.
-        def missing() -> list[int]:
-            while_waiting()
-            if self.me != self.ranks[0]:
-                return [] if store.check([self.name]) else self.ranks[:1]
-            late = sorted({*self.ranks[1:]} - {*self.said("begin")})
-            for key in [f"{door}/{rank}" for rank in late if store.check([f"{door}/{rank}"])]:
+        def have_all_answered() -> bool:
+            doors = [f"{door}/{rank}" for rank in late()]
+            for key in [key for key in doors if store.check([key])]:
                 store.set(caller := store.get(key).decode(), self.name)
                 keys.update([key, caller])
-            return late
+            return not doors
 
-        if self.me != self.ranks[0]:
+        if self.me == self.ranks[0]:
+            wait(have_all_answered, late)
+            for key in keys:
+                store.delete_key(key)
+        else:
             store.set(f"{door}/{self.me}", self.name)
-        if not wait_until(lambda: not missing(), timeout):
-            raise self._error(missing())
-        if self.me != self.ranks[0]:
+            wait(lambda: store.check([self.name]), lambda: self.ranks[:1])
             self.name = store.get(self.name).decode()
-        for key in keys:
-            store.delete_key(key)
-        self.gather("begin", True)
+        self.post("begin", True)
+        wait(lambda: store.check([self._keys("begin")[2]]), late)
+        self.leave("begin")
 
     def _keys(self, step: object) -> list[str]:
         return [f"{self.name}/{step}/{key}" for key in ("said", "posted", "all", "read")]
@@ -118,7 +124,7 @@ class Ballot:
     def gather(self, step: object, message: Any) -> dict[int, Any]:
         self.post(step, message)
         if not self.has_everyone(step, self.timeout):
-            late = sorted({*self.ranks[step == "begin" :]} - {*self.said(step)})  # The first waits.
+            late = sorted({*self.ranks} - {*self.said(step)})
             raise self._error([] if message is None else late)
         messages = self.said(step)
         self.leave(step)

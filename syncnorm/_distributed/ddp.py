@@ -20,13 +20,8 @@ from .groups import CPU
 from .job import job_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_OVERRIDES = (
-    "join_hook",
-    "__reduce_ex__",
-    private.CPU_CHECK,
-    private.START_OF_FORWARD,
-    private.END_OF_FORWARD,
-)
+_SET_HERE = "join_hook", "__reduce_ex__", private.CPU_CHECK, private.START_OF_FORWARD
+_OVERRIDES = *_SET_HERE, private.END_OF_FORWARD  # The status line sets that one.
 # Every DDP model, as conversion or `patch` may yet give it our layers; and whether `joinable` has.
 _seen: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -80,7 +75,7 @@ class _Steps:
         self._held: list[Any] | None = None
         self._tickets: Exchange | None = None
         overrides = self.join_hook, self.reduce, self.check_device, self.start_forward
-        names = _OVERRIDES[:3] if private.is_traced_whole(ddp) else _OVERRIDES
+        names = _SET_HERE[:3] if private.is_traced_whole(ddp) else _SET_HERE
         vars(ddp).update(zip(names, overrides, strict=False))
 
     def withdraw(self) -> None:

@@ -67,9 +67,8 @@ def _hold(job: Job, place: str, timeout: float) -> None:
 def _error(job: Job, problem: str, states: list[Any], number: int) -> Exception:
     ranks, by_state = groups.ranks(job.group), defaultdict(list)
     for rank, state, last in zip(ranks, states, _read(job, number - 1), strict=True):
-        by_state[state or f"did not arrive{f'; last seen {last}' if last else ''}"].append(
-            str(rank)
-        )
+        absence = f"did not arrive; last seen {last}" if last else "did not arrive"
+        by_state[state or absence].append(str(rank))
     for state, who in by_state.items():
         problem += f"\n  rank{'s' * (len(who) > 1)} {', '.join(who)}: {state}"
     return out_of_step(ranks[job.group.rank()], problem)

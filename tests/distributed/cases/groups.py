@@ -124,12 +124,15 @@ def case_all_share_if_one_rank_asks_to(job):
 
 
 def case_ranks_that_want_other_members_are_told(job):
-    with world(job, "own" if job.rank < 2 else "2"):
-        if job.rank < 2:
-            with pytest.raises(ValueError, match="the same on all ranks"):
-                check_among(job, [0, 1, 2, 3])
-        else:
-            check_among(job, [2, 3])
+    """Whether they come first, and so have already found each other, or last."""
+    for late in ((2, 3), (0, 1)):
+        with world(job, "own" if job.rank < 2 else "2", timeout=20):
+            time.sleep(0.5 * (job.rank in late))
+            if job.rank < 2:
+                with pytest.raises(ValueError, match="the same on all ranks"):
+                    check_among(job, [0, 1, 2, 3])
+            else:
+                check_among(job, [2, 3])
 
 
 def case_bad_input_and_tracing_on_one_rank_wait_for_nobody(job):
