@@ -116,6 +116,7 @@ def _be_torchrun(arguments, variables, cwd, log):
     sys.path[:0], sys.argv[1:] = variables["PYTHONPATH"].split(os.pathsep), arguments
     sys.stdout.reconfigure(write_through=True), sys.stderr.reconfigure(write_through=True)
     gc.set_threshold(500_000)
+    gc.freeze()  # As in sitecustomize.py.
     runpy.run_module("torch.distributed.run", run_name="__main__")
 
 
@@ -125,7 +126,8 @@ class ForkedTorchrun(Process):
     def __init__(self, arguments, variables, cwd):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         server = multiprocessing.get_context("forkserver")
-        server.set_forkserver_preload([*IMPORT_AHEAD.split(), "torch.distributed.launcher"])
+        more = "torch.distributed.launcher", "torch._inductor.compile_fx"
+        server.set_forkserver_preload([*IMPORT_AHEAD.split(), *more])
         call = [*map(str, arguments)], variables, cwd, self._log.name
         self._child = server.Process(target=_be_torchrun, args=call)
         # After `set_num_threads` and a fork, autograd's threads race to rebuild torch's pool.

@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import importlib
+import multiprocessing
 import os
 import sys
 import traceback
@@ -37,7 +38,6 @@ def main(path, folder, *names):
     torch.backends.cudnn.allow_tf32 = False
     sys.path.append(str(Path(path).parent))
     module = importlib.import_module(Path(path).stem)
-    gc.freeze()  # The collection after each case need not look through the imports.
     with join(timeout=150) as device:
         rank, ranks = dist.get_rank(), dist.get_world_size()
         store = store_of(dist.group.WORLD)
@@ -46,6 +46,7 @@ def main(path, folder, *names):
         Path(folder, "started").touch()
         for name in names:
             faulthandler.dump_traceback_later(240, exit=True)
+            gc.freeze()  # A case's collections need not look through the imports before it.
             report = run_case(getattr(module, name), job)
             gc.collect()
             Path(folder, f"{name}.{rank}").write_text(report)
@@ -59,6 +60,8 @@ def main(path, folder, *names):
             Path(folder, f"{name}.done").touch()
         if os.environ["SYNCNORM_EXCHANGE"] == "peer":
             assert exchange_of(DEFAULT, device.index).name == "peer"
+        if multiprocessing.parent_process() is None:  # It must end and exit as a user's rank does.
+            gc.unfreeze()
 
 
 if __name__ == "__main__":
