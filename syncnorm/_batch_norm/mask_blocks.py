@@ -18,16 +18,16 @@ from .first_pass import MOST_RECORDS, FirstPass, masked_passes
 
 ATTRIBUTE = "_masks"
 _Masks = tuple[tuple[Tensor, int], ...]  # Equal ones have the same number.
+# The ids of the blocks. While there is one, torch's checkpoints pass on the masks.
+_living: set[int] = set()
 
 
-class _Wrapping:
-    """torch's checkpoints pass on the masks for as long as this object lives."""
-
-    current: Callable[[], "_Wrapping | None"] = lambda: None
-
-    def __init__(self) -> None:
-        weakref.finalize(self, autograd.wrap_second_passes(_SecondPass)).atexit = False
-        _Wrapping.current = weakref.ref(self)
+def _forget(block: int, undo_wrapping: Callable[[], None]) -> None:
+    """Any thread may free a block, even gloo's, and so may a collection inside the lock."""
+    with _lock:
+        _living.discard(block)
+        if not _living:
+            undo_wrapping()
 
 
 class _Block:
@@ -41,7 +41,9 @@ class _Block:
         # record keeps this block alive. torch's own checkpoints do that themselves.
         self.awaited, self.is_torchs = 0, False
         with _lock:
-            self._wrapping = _Wrapping.current() or _Wrapping()
+            _living.add(id(self))
+            undo = autograd.wrap_second_passes(_SecondPass)
+        weakref.finalize(self, _forget, id(self), undo).atexit = False
 
     def await_calls(self, count: int) -> None:
         self.awaited += count
@@ -70,7 +72,7 @@ class _Thread(threading.local):
     task = -1  # The backward pass in which they were set, if any.
 
 
-_lock, _thread = threading.Lock(), _Thread()
+_lock, _thread = threading.RLock(), _Thread()
 
 
 def _switch(blocks: Sequence[_Block], task: int) -> None:

@@ -109,7 +109,8 @@ def wrap_second_passes(wrapper: Any) -> Callable[[], None]:
 
     def undo() -> None:
         for cls, name in _CHECKPOINTS:
-            delattr(cls, name)
+            if isinstance(vars(cls).get(name), property):
+                delattr(cls, name)
 
     for cls, name in _CHECKPOINTS:
         setattr(cls, name, attribute(name))

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -16,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import syncnorm
+from syncnorm._batch_norm import mask_blocks
+from syncnorm._torch import autograd
 
 
 def plain_net(device):
@@ -151,6 +154,29 @@ def test_masks_are_freed_with_their_step(net, device, way):
         assert_right_gradient(x, batch(device, step % 3)[1])
     del loss
     assert not any(each() is not None for each in masks)
+
+
+@pytest.mark.parametrize("way", ["reentrant", "not reentrant"])
+def test_block_begins_while_another_thread_frees_the_last(net, device, way, monkeypatch):
+    """As gloo's thread does, which holds on to a checkpoint until just after an all-reduce."""
+    wrap, is_undoing = autograd.wrap_second_passes, threading.Event()
+
+    def with_a_slow_undo(wrapper):
+        undo = wrap(wrapper)
+        return lambda: (is_undoing.set(), time.sleep(0.1), undo())
+
+    monkeypatch.setattr(autograd, "wrap_second_passes", with_a_slow_undo)
+    monkeypatch.setattr(mask_blocks, "_living", set())  # Other tests may have left some.
+    x, mask = batch(device, 0)
+    with syncnorm.masked(net, mask):
+        graphs = [WAYS[way](net, x)]
+    (other := threading.Thread(target=graphs.clear)).start()
+    assert is_undoing.wait(10)
+    with syncnorm.masked(net, mask):
+        other.join()
+        loss = loss_of(WAYS[way](net, x))
+    loss.backward()
+    assert_right_gradient(x, mask)
 
 
 def test_hugging_faces_forms_of_mask_under_ddp(net, device, one_rank_group):

@@ -20,6 +20,7 @@ from worlds import meet, world
 
 import syncnorm
 from syncnorm._distributed import groups
+from syncnorm._distributed.ballot import wait_until
 from syncnorm._distributed.routing import exchange_of
 
 OWNERS = [
@@ -49,7 +50,8 @@ def case_torchs_functions_are_its_own(job):
     x = batches(job, 0)[job.rank]
     with syncnorm.masked(model, x[:, 0] > 0):
         checkpoint.checkpoint(model.module, x, use_reentrant=False)
-    assert torchs_functions() == AT_FIRST and isinstance(join, Join)
+    # gloo's thread holds on to the checkpoint until just after the all-reduce.
+    assert wait_until(lambda: torchs_functions() == AT_FIRST, 5) and isinstance(join, Join)
 
     syncnorm.patch(fuse=True)
     model = DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(conv_net(job.device)))
