@@ -57,7 +57,7 @@ class Ballot:
         timeout: float,
         place: str,
         ranks: Sequence[int] = (),
-        while_waiting: Callable[[], Any] = lambda: None,
+        while_waiting: Callable[[], None] = lambda: None,
     ) -> None:
         self.store, self.timeout, self._place = store_of(group), timeout, place
         self.ranks, self.me = [*(ranks or groups.ranks(group))], groups.ranks(group)[group.rank()]
@@ -68,7 +68,11 @@ class Ballot:
             return sorted({*self.ranks[1:]} - {*self.said("begin")})
 
         def wait(is_done: Callable[[], bool], missing: Callable[[], list[int]]) -> None:
-            if not wait_until(lambda: while_waiting() or is_done(), timeout):
+            def look() -> bool:
+                while_waiting()
+                return is_done()
+
+            if not wait_until(look, timeout):
                 raise self._error(missing())
 
         # Each rank calls the first by its own random name, and gets that one's as the reply, which
