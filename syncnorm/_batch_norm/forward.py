@@ -23,8 +23,8 @@ class Forward(binding.Synchronised):
 
     _origin: type[nn.Module] | None = None  # What it was before conversion.
     _own: Any = None  # With a forward of its own: those of our attributes that it had before.
-    _stay: Any = None  # Set inside `syncnorm.local`.
-    _masks: Any = None  # Set by `syncnorm.masked`.
+    _syncnorm_local: Any = None  # Set inside `syncnorm.local`.
+    _syncnorm_masks: Any = None  # Set by `syncnorm.masked`.
     _fusion: Any = None  # Set by fuse_activations.
     _last_dims: int | None = None
     # Of its last call: its activation and what follows that, whether it took a residual before, and
@@ -107,15 +107,26 @@ def run_layer(
     )
 
 
-def run_call(layer: Any, inputs: tuple[Any, ...], *first_options: Any) -> Tensor:
+def run_call(
+    layer: Any,
+    inputs: tuple[Any, ...],
+    training: bool,
+    tracks: bool,
+    momentum: float | None,
+    eps: float,
+    activation: str | None,
+    slope: float,
+) -> Tensor:
     """Given the fields of `Inputs`, and those of `Options` up to `inplace`."""
-    own: Any = layer if isinstance(layer, Forward) else Forward
+    is_ours = isinstance(layer, Forward)
+    own: Any = layer if is_ours else Forward
     # A converted layer may have had an `inplace` before, for its activation.
-    options = (*first_options, own.inplace and own._own is None, own.skip_nonfinite, False, None)
+    inplace, skips = own.inplace and own._own is None, own.skip_nonfinite
+    options = training, tracks, momentum, eps, activation, slope, inplace, skips, False, None
     is_traced, group, name = is_dynamo_compiling(), None, None
     may_be_local = is_traced or first_pass.LOCAL in layer.__dict__
-    if layer.training and options[0] and not (may_be_local and first_pass.is_local(layer)):
-        group = binding.group_of(layer)
+    if training and layer.training and not (may_be_local and first_pass.is_local(layer)):
+        group = binding.resolve(layer.process_group) if is_ours else binding.group_of(layer)
     if not is_traced:
         if group is not None:
             name = binding.name_of(layer) if debug.watcher is None else debug.name_of(layer)

@@ -11,13 +11,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._torch.autograd import in_custom_forward
+from .._torch.modules import own_attribute
 from . import fusion_state, mask_blocks
 from .forward import is_supported, run_call
 
 
 def redirected(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`forward(*args, **kwargs)`, whose batch norms are those of the layer's group."""
-    if not layer.training and not hasattr(layer, mask_blocks.ATTRIBUTE):
+    if not layer.training and own_attribute(layer, mask_blocks.ATTRIBUTE) is None:
         return forward(*args, **kwargs)
     if not is_dynamo_compiling():
         # It has run, and so far made no such call.

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from .._batch_norm import first_pass, mask_blocks
 from .._batch_norm.module import Layer, SyncBatchNorm, class_for, has_torchs_forward
 from .._batch_norm.redirect import InstanceForward
 from .._batch_norm.with_activation import SyncBatchNormAct, is_timms
@@ -16,9 +17,9 @@ from .patch import review_wrapped_models
 from .replace import DROPPED, Change, describe, replace_layers
 
 _PLAIN_BY_DIMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+_TAKEN = "skip_nonfinite", "_origin", "_own", "_last_dims", "_last_run", "_fusion"
 OUR_ATTRIBUTES = (
-    "process_group", "inplace", "skip_nonfinite", "_origin", "_last_dims", "_stay", "_fusion",
-    "_last_run", "_masks", "_own", binding.SETTINGS,
+    "process_group", "inplace", *_TAKEN, first_pass.LOCAL, mask_blocks.ATTRIBUTE, binding.SETTINGS,
 )  # fmt: skip
 
 
@@ -48,6 +49,13 @@ def convert_sync_batchnorm(
             raise ValueError(
                 f"{describe(name, layer)} is lazy and not yet initialised: run one forward pass "
                 "before convert_sync_batchnorm"
+            )
+        # One of ours still has them after `layer.__class__ = nn.BatchNorm2d`.
+        may_have_been_ours = "process_group" in vars(layer) and has_torchs_forward(type(layer))
+        if not may_have_been_ours and (taken := [n for n in _TAKEN if hasattr(layer, n)]):
+            raise ValueError(
+                f"{describe(name, layer)} has an attribute {taken[0]!r}, and a SyncBatchNorm has "
+                "one of its own by that name: rename it, or use syncnorm.patch(convert=True)"
             )
         return _counterpart(layer)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from .._batch_norm import fusion_state
+from .._batch_norm import first_pass, fusion_state, mask_blocks
 from .._batch_norm.forward import is_supported, run_layer
 from .._distributed import binding, ddp
 from .._fuse import fuse_for_now, unfuse
@@ -18,6 +18,7 @@ from .._torch import ddp as private
 from .._torch import fsdp
 from .._torch.calls import uncompiled
 from .._torch.changes import Changes
+from .._torch.modules import BatchNormBase
 from .._torch.tracing import run_while_tracing
 from . import status
 from .plain_layers import PlainLayers
@@ -34,6 +35,9 @@ class _Patch:
         self.fused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.changes.replace(nn.SyncBatchNorm, "forward", lambda _: forward)
         self.changes.replace(DistributedDataParallel, private.CPU_CHECK, lambda _: ddp.review)
+        for name in (first_pass.LOCAL, mask_blocks.ATTRIBUTE):
+            # Without a default, each check of a graph's guards raises an error for each layer.
+            self.changes.set(BatchNormBase, name, None)
         self.undo.enter_context(fsdp.noting_shards(self._take_shard))
         binding.classes.add(nn.SyncBatchNorm)
 

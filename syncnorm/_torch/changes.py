@@ -13,8 +13,11 @@ class Changes:
     def replace(self, cls: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         """Once for each member, and only if the class has or inherits it."""
         if (cls, name) not in self._made and (original := getattr(cls, name, None)):
-            self._made[cls, name] = vars(cls).get(name, _ABSENT), wrap(original)
-            setattr(cls, name, self._made[cls, name][1])
+            self.set(cls, name, wrap(original))
+
+    def set(self, cls: Any, name: str, value: Any) -> None:
+        self._made[cls, name] = vars(cls).get(name, _ABSENT), value
+        setattr(cls, name, value)
 
     def undo(self) -> None:
         while self._made:

@@ -132,7 +132,10 @@ def _capture_settings(observer: Observer) -> Iterator[None]:
 
 
 def _is_needed(guard: Any) -> bool:
-    """Nobody replaces our own code, and hooks are looked for by other guards or before the call."""
+    """Nobody replaces our own code, and hooks are looked for by other guards or before the call.
+    Nor does a graph depend on whether its layers share a `_fusion`, which Python would check."""
+    if guard.guard_type == "DUPLICATE_INPUT" and guard.name.endswith("._fusion"):
+        return False
     is_code = isinstance(guard.value, (types.FunctionType, types.CodeType, types.ModuleType))
     is_hook = guard.name.endswith("hooks_with_kwargs") or "SAVED_TENSORS_HOOKS" in guard.guard_type
     return not (is_hook or (is_code and guard.name.startswith(_OUR_GLOBALS)))

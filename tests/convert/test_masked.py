@@ -229,3 +229,33 @@ def test_bad_arguments(device):
     ]:
         with pytest.raises((TypeError, ValueError), match=message), syncnorm.masked(*arguments):
             pass
+
+
+class Pruned(nn.BatchNorm1d):
+    def __init__(self):
+        super().__init__(4, dtype=torch.float64)
+        self.register_buffer("_masks", torch.tensor([1.0, 0, 1, 0]))
+        self._stay = 0.5
+
+    def forward(self, x):
+        return super().forward(x) * self._masks + self._stay
+
+
+@pytest.mark.parametrize("route", ["conversion", "patch"])
+def test_layers_own_attributes_outlast_masked_local_and_a_copy(device, one_rank_group, route):
+    reference, net = (nn.Sequential(Pruned()).to(device) for _ in range(2))
+    x = random(6, 4, device=device, dtype=torch.float64)
+    mask = torch.arange(6, device=device) < 4
+    try:
+        if route == "patch":
+            syncnorm.patch(convert=True)
+        else:
+            syncnorm.convert_sync_batchnorm(net)
+        model = DistributedDataParallel(net)
+        with syncnorm.masked(model, mask):
+            assert_close(model(x)[mask], reference(x[mask]))
+        with syncnorm.local(model):
+            assert_close(net(x), reference(x))
+        assert_close(copy.deepcopy(net)(x), reference(x))
+    finally:
+        syncnorm.unpatch()
