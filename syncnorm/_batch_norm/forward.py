@@ -75,8 +75,10 @@ def run_layer(
     activation: str | None = None,
     negative_slope: float = 0.01,
     mask: Tensor | None = None,
+    given: tuple[Any, ...] | None = None,
 ) -> Tensor:
-    """The forward of one of our layers, or of a patched one of torch's."""
+    """The forward of one of our layers, or of a patched one of torch's. A layer's own forward has
+    `given` the other arguments of `F.batch_norm`, which then take the place of its attributes."""
     if (
         type(input) is not Tensor
         and isinstance(input, Proxy)
@@ -86,47 +88,34 @@ def run_layer(
         extras = {} if residual is None and activation is None else extras
         extras |= {} if mask is None else {"mask": mask}
         return record_call(layer, Forward.forward, run_layer, input, **extras)
-    if mask is None and (is_dynamo_compiling() or mask_blocks.ATTRIBUTE in layer.__dict__):
+    is_traced, training = is_dynamo_compiling(), layer.training
+    state = () if is_traced else layer.__dict__
+    if mask is None and (is_traced or mask_blocks.ATTRIBUTE in state):
         mask = mask_blocks.mask_of(layer, input)
-    parameters, buffers = getattr(layer, PARAMETERS), getattr(layer, BUFFERS)
-    training = layer.training
-    weight = parameters["weight"] if "weight" in parameters else layer.weight
-    bias = parameters["bias"] if "bias" in parameters else layer.bias
-    mean = buffers["running_mean"] if "running_mean" in buffers else layer.running_mean
-    var = buffers["running_var"] if "running_var" in buffers else layer.running_var
-    batches = buffers.get("num_batches_tracked") if training else None
-    return run_call(
-        layer,
-        (input, weight, bias, residual, mask, mean, var, batches),
-        training or (mean is None and var is None),
-        layer.track_running_stats,
-        layer.momentum,
-        layer.eps,
-        activation,
-        negative_slope,
-    )
+    if given is None:
+        parameters, buffers = getattr(layer, PARAMETERS), getattr(layer, BUFFERS)
+        weight = parameters["weight"] if "weight" in parameters else layer.weight
+        bias = parameters["bias"] if "bias" in parameters else layer.bias
+        mean = buffers["running_mean"] if "running_mean" in buffers else layer.running_mean
+        var = buffers["running_var"] if "running_var" in buffers else layer.running_var
+        batches = buffers.get("num_batches_tracked") if training else None
+        uses_batch = training or (mean is None and var is None)
+        tracks, momentum, eps = layer.track_running_stats, layer.momentum, layer.eps
+    else:
+        mean, var, weight, bias, uses_batch, momentum, eps = given
+        batches, tracks = None, True
+    own: Any = layer if isinstance(layer, Forward) else Forward
+    # The fields of `Inputs` and `Options`. With `_own`, the layer's `inplace` is its activation's.
+    inputs = input, weight, bias, residual, mask, mean, var, batches
+    options = (
+        uses_batch, tracks, momentum, eps, activation, negative_slope,
+        own.inplace and own._own is None, own.skip_nonfinite, False, None,
+    )  # fmt: skip
 
-
-def run_call(
-    layer: Any,
-    inputs: tuple[Any, ...],
-    training: bool,
-    tracks: bool,
-    momentum: float | None,
-    eps: float,
-    activation: str | None,
-    slope: float,
-) -> Tensor:
-    """Given the fields of `Inputs`, and those of `Options` up to `inplace`."""
-    is_ours = isinstance(layer, Forward)
-    own: Any = layer if is_ours else Forward
-    # A converted layer may have had an `inplace` before, for its activation.
-    inplace, skips = own.inplace and own._own is None, own.skip_nonfinite
-    options = training, tracks, momentum, eps, activation, slope, inplace, skips, False, None
-    is_traced, group, name = is_dynamo_compiling(), None, None
-    may_be_local = is_traced or first_pass.LOCAL in layer.__dict__
-    if training and layer.training and not (may_be_local and first_pass.is_local(layer)):
-        group = binding.resolve(layer.process_group) if is_ours else binding.group_of(layer)
+    group = name = None
+    may_be_local = is_traced or first_pass.LOCAL in state
+    if training and uses_batch and not (may_be_local and first_pass.is_local(layer)):
+        group = binding.group_of(layer) if own is Forward else binding.resolve(own.process_group)
     if not is_traced:
         if group is not None:
             name = binding.name_of(layer) if debug.watcher is None else debug.name_of(layer)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from .._torch.autograd import in_custom_forward
 from .._torch.modules import own_attribute
 from . import fusion_state, mask_blocks
-from .forward import is_supported, run_call
+from .forward import is_supported, run_layer
 
 
 def redirected(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -54,8 +54,8 @@ class _Redirection(TorchFunctionMode):
                 "or an autograd.Function, whose backward would not be synchronised. Put the "
                 "checkpoint around the layer"
             )
-        inputs = input, weight, bias, None, mask_blocks.mask_of(self.layer, input), mean, var, None
-        output = run_call(self.layer, inputs, bool(training), True, momentum, eps, None, 0.01)
+        rest = mean, var, weight, bias, bool(training), momentum, eps
+        output = run_layer(self.layer, input, given=rest)
         if not is_dynamo_compiling():
             fusion_state.of(self.layer)["_last_run"] = (
                 None,
