@@ -23,7 +23,7 @@ from .._distributed.binding import Uncopied
 from .._torch import autograd, tensors
 from .call import Inputs, Options
 
-LOCAL = "_syncnorm_local"  # The attribute of a layer inside `syncnorm.local`.
+LOCAL = "_of_local_block"  # The attribute of a layer inside `syncnorm.local`.
 MOST_RECORDS = 64
 
 

@@ -23,8 +23,8 @@ class Forward(binding.Synchronised):
 
     _origin: type[nn.Module] | None = None  # What it was before conversion.
     _own: Any = None  # With a forward of its own: those of our attributes that it had before.
-    _syncnorm_local: Any = None  # Set inside `syncnorm.local`.
-    _syncnorm_masks: Any = None  # Set by `syncnorm.masked`.
+    _of_local_block: Any = None  # Set inside `syncnorm.local`.
+    _of_masked_block: Any = None  # Set by `syncnorm.masked`.
     _fusion: Any = None  # Set by fuse_activations.
     _last_dims: int | None = None
     # Of its last call: its activation and what follows that, whether it took a residual before, and

@@ -16,7 +16,7 @@ from .._torch import autograd, tensors
 from .._torch.modules import own_attribute
 from .first_pass import MOST_RECORDS, FirstPass, masked_passes
 
-ATTRIBUTE = "_syncnorm_masks"
+ATTRIBUTE = "_of_masked_block"
 _Masks = tuple[tuple[Tensor, int], ...]  # Equal ones have the same number.
 # The ids of the blocks. While there is one, torch's checkpoints pass on the masks.
 _living: set[int] = set()

@@ -111,7 +111,7 @@ def test_checkpoint_from_four_ranks_resumes_on_two(source, tmp_path):
 @pytest.mark.slow
 @pytest.mark.cuda
 def test_restless_ranks_do_not_deadlock(ranks, steps):
-    """A deadlock ends at the job's own timeout. Beside other tests, the steps take many minutes."""
+    """A deadlock ends at the job's own timeout. Alone it takes 100 s, and beside others minutes."""
     arguments = SUPPORT / "restless_job.py", steps, "delay", "free", "load", "skip"
     with torchrun.start("cuda", ranks, *arguments) as job:
         assert job.succeed(1200).count("all ranks agree") == ranks

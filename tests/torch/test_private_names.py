@@ -129,7 +129,7 @@ def tried_paths():
 
 
 def used_names():
-    names, ours = set(), {"_syncnorm_capture"}
+    names, ours = set(), {"_syncnorm_capture", "_fusion"}
     for name, tree in FILES.items():
         for node in ast.walk(tree) if name != "cuda" else ():  # That one tries all of its own.
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":

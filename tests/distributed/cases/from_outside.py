@@ -121,7 +121,7 @@ def case_join_masked_and_local(job):
         if job.rank == 0:
             with syncnorm.local(model):
                 assert_close(net(x), reference(x))
-        assert pickle.dumps(net[1]).count(b"syncnorm") == 0
+        assert pickle.dumps(net[1]).count(b"mask") == 0
 
 
 def case_copies_are_local_and_files_do_not_name_us(job):
