@@ -16,6 +16,8 @@ from .._torch.tracing import is_profiled, is_traced_inside_a_model, label, recor
 from . import first_pass, fusion_state, mask_blocks
 from .norm import BATCH_NORM
 
+BLOCK_ATTRIBUTES = first_pass.LOCAL, mask_blocks.ATTRIBUTE  # `local` and `masked` set these.
+
 
 class Forward(binding.Synchronised):
     """The part of our layers that runs. These defaults are for one from a pickle or a conversion,
@@ -115,7 +117,7 @@ def run_layer(
     group = name = None
     may_be_local = is_traced or first_pass.LOCAL in state
     if training and uses_batch and not (may_be_local and first_pass.is_local(layer)):
-        group = binding.group_of(layer) if own is Forward else binding.resolve(own.process_group)
+        group = binding.group_of(layer)
     if not is_traced:
         if group is not None:
             name = binding.name_of(layer) if debug.watcher is None else debug.name_of(layer)

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from .._distributed import binding, groups
 from .._engine.checks import as_number
 from .._torch.modules import BatchNormBase
-from . import first_pass, mask_blocks
 from .call import check_settings
-from .forward import Forward
+from .forward import BLOCK_ATTRIBUTES, Forward
 from .redirect import redirected
 
 TORCHS_CLASSES = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -82,7 +81,7 @@ class Layer(Forward):
 
     def _lasting_state(self) -> dict[str, Any]:
         state = nn.Module.__getstate__(self)
-        for name in ("_last_run", first_pass.LOCAL, mask_blocks.ATTRIBUTE):
+        for name in ("_last_run", *BLOCK_ATTRIBUTES):
             state.pop(name, None)
         state["_name"] = binding.known_name(self)
         if self._fusion is not None and not self._fusion.lasts:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .._batch_norm import first_pass, mask_blocks
+from .._batch_norm.forward import BLOCK_ATTRIBUTES
 from .._batch_norm.module import Layer, SyncBatchNorm, class_for, has_torchs_forward
 from .._batch_norm.redirect import InstanceForward
 from .._batch_norm.with_activation import SyncBatchNormAct, is_timms
@@ -18,9 +18,7 @@ from .replace import DROPPED, Change, describe, replace_layers
 
 _PLAIN_BY_DIMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 _TAKEN = "skip_nonfinite", "_origin", "_own", "_last_dims", "_last_run", "_fusion"
-OUR_ATTRIBUTES = (
-    "process_group", "inplace", *_TAKEN, first_pass.LOCAL, mask_blocks.ATTRIBUTE, binding.SETTINGS,
-)  # fmt: skip
+OUR_ATTRIBUTES = "process_group", "inplace", *_TAKEN, *BLOCK_ATTRIBUTES, binding.SETTINGS
 
 
 class _Unsaid(int):

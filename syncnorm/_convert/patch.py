@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from .._batch_norm import first_pass, fusion_state, mask_blocks
-from .._batch_norm.forward import is_supported, run_layer
+from .._batch_norm import fusion_state
+from .._batch_norm.forward import BLOCK_ATTRIBUTES, is_supported, run_layer
 from .._distributed import binding, ddp
 from .._fuse import fuse_for_now, unfuse
 from .._torch import ddp as private
@@ -35,7 +35,7 @@ class _Patch:
         self.fused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.changes.replace(nn.SyncBatchNorm, "forward", lambda _: forward)
         self.changes.replace(DistributedDataParallel, private.CPU_CHECK, lambda _: ddp.review)
-        for name in (first_pass.LOCAL, mask_blocks.ATTRIBUTE):
+        for name in BLOCK_ATTRIBUTES:
             # Without a default, each check of a graph's guards raises an error for each layer.
             self.changes.set(BatchNormBase, name, None)
         self.undo.enter_context(fsdp.noting_shards(self._take_shard))

@@ -12,8 +12,8 @@ import torch  # noqa: F401  TorchScript looks up the names in torch's forward he
 import torch.nn.functional as F  # noqa: F401
 from torch import Tensor, nn
 
-from .._batch_norm import first_pass, fusion_state, mask_blocks, with_activation
-from .._batch_norm.forward import is_supported, run_layer
+from .._batch_norm import fusion_state, with_activation
+from .._batch_norm.forward import BLOCK_ATTRIBUTES, is_supported, run_layer
 from .._batch_norm.module import has_torchs_forward, owner_of_forward
 from .._batch_norm.redirect import InstanceForward, redirected
 from .._distributed.binding import SETTINGS, Synchronised, Uncopied, has_settings
@@ -23,7 +23,7 @@ from .status import norms_of
 
 _assert = HELPERS.check  # For TorchScript too, in timm's forward.
 _Forward = Callable[..., Any]
-_OURS = SETTINGS, first_pass.LOCAL, mask_blocks.ATTRIBUTE
+_OURS = SETTINGS, *BLOCK_ATTRIBUTES
 
 
 class PlainLayers:

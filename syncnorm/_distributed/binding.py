@@ -133,7 +133,7 @@ def known_name(layer: nn.Module) -> str | None:
 
 def name_of(layer: nn.Module) -> str | None:
     """For a synchronised call."""
-    if not (binding := _bindings.get(id(layer)) or binding_of(layer)).has_run:
+    if not (binding := binding_of(layer)).has_run:
         binding.has_run = True
         if binding.name is None:
             _bind_unseen_wraps()

@@ -53,10 +53,7 @@ def _bound(options: Options, layer: Any, of: Any, *add: Any) -> Callable[..., An
     norm_of, fits = nodes.NORMS[of], folded.fit_test(options, *add) if add else None
     left = options.activation if options.adds_last or options.pool else None
 
-    def norm(group: Any, *tensors: Any, is_labelled: bool = False) -> Any:
-        if is_profiled() and not is_labelled:
-            with label(layer and binding.known_name(layer())):
-                return norm(group, *tensors, is_labelled=True)
+    def run(group: Any, tensors: tuple[Any, ...]) -> Any:
         name = None if group is None or layer is None else debug.name_of(layer())
         if fits is None or fits(tensors[0], tensors[3]):
             return call(norm_of, tensors, options, group, name)
@@ -64,5 +61,11 @@ def _bound(options: Options, layer: Any, of: Any, *add: Any) -> Callable[..., An
         return folded.run_unfused(
             lambda i, o: call(BATCH_NORM, i, o, group, name), tensors, options, add[0], of
         )
+
+    def norm(group: Any, *tensors: Any) -> Any:
+        if not is_profiled():
+            return run(group, tensors)
+        with label(layer and binding.known_name(layer())):
+            return run(group, tensors)
 
     return norm
