@@ -116,20 +116,23 @@ def _native_backward(plan: Plan, needs: tuple[bool, ...], given: Any, gradients:
     return None if must_ask else part.in_native()
 
 
+@functools.cache
+def _node(norm: Norm, for_backward: bool) -> _Node:
+    name = f"{function_of(norm)[0].__name__}Backward"
+    counts = norm.trainable, norm.differentiable, len(norm.outputs)
+    return _Node(name, *counts, _native_backward if for_backward else None, _backward)
+
+
 def connect(plan: Plan) -> Plan:
     """Sets `plan.enter(plan, inputs, exchange, identity)`, which gives the result, in autograd's
     graph. Unless the inputs pass the gate as they are, it does nothing and gives None."""
     if plan.enter is not None:
         return plan
     norm, forward = plan.spec.norm, plan.part()
-    (function, apply), trainable = function_of(norm), norm.trainable
     if plan.native and forward.direction.results[0] != "input":  # Its node overwrites nothing.
-        counts = trainable, norm.differentiable, len(norm.outputs)
-        backward = _native_backward if plan.spec.for_backward else None
-        node = _Node(f"{function.__name__}Backward", *counts, backward, _backward)
-        plan.enter = forward.in_native().function(node)
+        plan.enter = forward.in_native().function(_node(norm, plan.spec.for_backward))
         return plan
-    passes = forward.gate.passes
+    passes, apply, trainable = forward.gate.passes, function_of(norm)[1], norm.trainable
 
     def enter(plan: Plan, inputs: Any, exchange: Any, identity: int) -> Any:
         if not passes(inputs):

@@ -24,7 +24,7 @@ from .gate import has_strides, strided
 from .merging import merge
 from .norm import DRAW_SEED, SEEDS, Norm, Spec
 from .plan import LAST, Work
-from .program import Sized
+from .program import Sized, form_of
 
 # In the place of an identity, a graph's forward has 0 without a backward, `NEEDS` if its input
 # needs a gradient, and else this.
@@ -78,7 +78,7 @@ def _fake(norm: Norm, *arguments: Any) -> tuple[Any, ...]:
     *tensors, _, _, _, _, step, text = arguments
     spec, work = _spec(norm, tensors, text), _decoded(norm, text, step)[-1]
     sized, make = Sized(spec, norm.forms(spec), None), tensors[0].new_empty_strided
-    forms = [name and sized.form(name) for name in plan.outline(spec, work)[1].results]
+    forms = [name and form_of(name)(sized) for name in plan.outline(spec, work)[1].results]
     return tuple(form and make(*form[:2], dtype=form[2]) for form in forms)
 
 

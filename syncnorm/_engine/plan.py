@@ -19,7 +19,7 @@ from . import interpreter
 from .gate import Gate, fingerprint, gap_in
 from .native import loader
 from .norm import DRAW_SEED, SEEDS, Call, Direction, Norm, Spec, Step
-from .program import AllReduce, Builder, CallPython, Program, Sized
+from .program import AllReduce, Builder, CallPython, Program, Sized, form_of
 
 MOST_ENTRIES = 16384  # Against planning again. A ResNet-50 takes about 40 for each size of image.
 _MOST_ALIKE = 16  # Under one key: they differ in strides, types or what is frozen.
@@ -97,9 +97,6 @@ def outline(kind: Spec, work: Work) -> tuple[dict[str, bool], Direction]:
     return arguments | {carried: bool(work.step)}, Direction(steps, results, direction.changes)
 
 
-_outline = functools.lru_cache(1024)(outline)
-
-
 class _Cpu:
     """All that the Python interpreter needs of a driver."""
 
@@ -121,11 +118,10 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if is_current else torch.cuda.device(device)
 
 
-@functools.lru_cache(1024)
-def _template(kind: Spec, work: Work, driver: Any, is_aligned: bool) -> Builder:
+def _build(kind: Spec, work: Work, driver: Any, is_aligned: bool) -> Builder:
     """Allocates what each step makes, has the norm add the step, and adds the all-reduces."""
     builder, is_forward = Builder(kind, driver, work, is_aligned), work.needs is None
-    (arguments, direction), names = _outline(kind, work), made_names(kind.norm, is_forward)
+    (arguments, direction), names = outline(kind, work), made_names(kind.norm, is_forward)
     slots: dict[Any, Any] = dict.fromkeys(names)
     for name, is_present in arguments.items():
         slot = builder.slot()
@@ -133,7 +129,7 @@ def _template(kind: Spec, work: Work, driver: Any, is_aligned: bool) -> Builder:
     for step in direction.steps:
         made: dict[str, Any] = dict.fromkeys(names)
         for name in step.makes:
-            made[name] = builder.alloc(functools.partial(Sized.form, name=name))
+            made[name] = builder.alloc(form_of(name))
         if step is DRAW_SEED:
             builder.call_python(lambda _, seed: seed.random_(SEEDS), made["seed"])
         elif driver is CPU:
@@ -165,29 +161,43 @@ def _native_driver(native: Any, driver: Any) -> Any:
     return native.Driver(driver, driver.device, *driver.functions())
 
 
+class _Template:
+    """What the parts of one kind of call have in common, whatever their sizes."""
+
+    def __init__(self, kind: Spec, work: Work, driver: Any) -> None:
+        arguments, self.direction = outline(kind, work)
+        self.names = [*arguments]
+        self.forms = [is_present and form_of(name) for name, is_present in arguments.items()]
+        self.vectors = [i for i, name in enumerate(arguments) if name in kind.norm.vectors]
+        self.builder = functools.cache(functools.partial(_build, kind, work, driver))
+
+
+_template = functools.lru_cache(1024)(_Template)
+
+
 class Part:
     """One program of a plan, with the gate for its arguments. Each is made when first needed."""
 
     def __init__(self, plan: "Plan", work: Work) -> None:
         self._sized, self._driver, self._native = plan.sized, plan.driver, plan.native
         self._kind, self._work = plan.kind, work
-        arguments, self.direction = _outline(plan.kind, work)
-        self._names = [*arguments]
-        self._forms = [plan.sized.form(n) if on else None for n, on in arguments.items()]
+        self._template = template = _template(plan.kind, work, plan.driver)
+        self.direction = template.direction
+        self._forms = [form(plan.sized) if form else None for form in template.forms]
         for index, gap in enumerate(work.gaps):
             if gap and (form := self._forms[index]):
                 self._forms[index] = form.with_gap(plan.kind.norm.width_dim, gap)
-        self._vectors = [i for i, name in enumerate(arguments) if name in plan.kind.norm.vectors]
 
     def _program(self, is_aligned: bool) -> Program:
         """All its kernels are loaded now, as the time to compile one must not look like a stall."""
         with on_device(self._kind.device):
-            return _template(self._kind, self._work, self._driver, is_aligned).program(self._sized)
+            return self._template.builder(is_aligned).program(self._sized)
 
     def in_native(self, is_aligned: bool = True) -> Any:
         """It has a gate of its own, for a caller that asks."""
         driver = _native_driver(self._native, self._driver)
-        return self._native.Program(driver, self._program(is_aligned), (self._forms, self._vectors))
+        guards = self._forms, self._template.vectors
+        return self._native.Program(driver, self._program(is_aligned), guards)
 
     def _runner(self, is_aligned: bool) -> Callable[..., Any]:
         if self._native:
@@ -199,19 +209,19 @@ class Part:
     def gate(self) -> Gate:
         kind, is_backward = self._kind, self._work.needs is not None
         if is_backward or kind.in_op:
-            return Gate(kind.device, self._names, self._forms, is_backward)
+            return Gate(kind.device, self._template.names, self._forms, is_backward)
 
         def suits(inputs: Sequence[Any]) -> bool:
             others = (each for each in inputs[kind.norm.trainable :] if each is not None)
             is_alike = kind.norm.needs_backward(inputs) == kind.for_backward
             return is_alike and not any(each.requires_grad for each in others)
 
-        return Gate(kind.device, self._names, self._forms, False, suits)
+        return Gate(kind.device, self._template.names, self._forms, False, suits)
 
     @functools.cached_property
     def run(self) -> Callable[[Sequence[Any], Any, int], Sequence[Any]]:
         """`run(tensors, exchange, identity)`, for tensors that have passed the gate."""
-        if not (vectors := self._vectors):
+        if not (vectors := self._template.vectors):
             return self._runner(True)
         runner = functools.cache(self._runner)
 
@@ -231,7 +241,7 @@ class Part:
 
     def write_back(self, given: Sequence[Any], admitted: Sequence[Any]) -> None:
         """Gives the inputs that a program has updated their values, if the gate had to copy."""
-        for index in map(self._names.index, self.direction.changes):
+        for index in map(self._template.names.index, self.direction.changes):
             if admitted[index] is not None and admitted[index] is not given[index]:
                 given[index].data.copy_(admitted[index])
 

@@ -82,8 +82,8 @@ class Builder:
         self._numbers = itertools.count()
 
     def program(self, sized: "Sized") -> Program:
-        ops = [make(sized) for make in self.makers]
-        return Program(tuple(op for op in ops if op is not None), self.results, (*self.written,))
+        ops = filter(None, [make(sized) for make in self.makers])
+        return Program((*ops,), self.results, (*self.written,))
 
     def slot(self) -> Slot:
         slot = Slot(next(self._numbers))
@@ -127,5 +127,8 @@ class Sized(NamedTuple):
     forms: dict[str, Any]  # By name.
     sizes: Any  # On a GPU, the norm's own: its tilings.
 
-    def form(self, name: str) -> Any:
-        return self.forms[name.removeprefix("grad_")]
+
+def form_of(name: str) -> Callable[[Sized], Any]:
+    """A gradient has the form of its tensor."""
+    key = name.removeprefix("grad_")
+    return lambda sized: sized.forms[key]

@@ -51,8 +51,8 @@ inline Address address_of(const Tensor& tensor) {
 struct Form {
   explicit Form(py::handle form)
       : type(reinterpret_cast<THPDtype*>(item(form, 2).ptr())->scalar_type) {
-    for (const py::handle size : item(form, 0)) shape.push_back(size.cast<int64_t>());
-    for (const py::handle stride : item(form, 1)) strides.push_back(stride.cast<int64_t>());
+    for (const py::handle size : field<py::tuple>(form, 0)) shape.push_back(size.cast<int64_t>());
+    for (const py::handle step : field<py::tuple>(form, 1)) strides.push_back(step.cast<int64_t>());
     for (size_t dim = 0; dim < shape.size(); ++dim) extent += (shape[dim] - 1) * strides[dim];
   }
 
