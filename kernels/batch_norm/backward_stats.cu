@@ -60,6 +60,8 @@ DEVICE void backward_stats(const Arguments& a) {
         return loaded;
       },
       [&] {
+        if ((blockIdx.x | blockIdx.y | threadIdx.x) == 0)
+          a.sums[2 * int64(a.geometry.channels)] = a.ticket.backward_mark();
         share_by_channel(walk, affines, [&](int c, int place, bool) {
           const Channel channel(a.norm, a.geometry.channels, c);
           normalisers[place] = channel.normaliser();
@@ -97,7 +99,6 @@ DEVICE void backward_stats(const Arguments& a) {
         return Sums{block.first, (block.second - n.remainder * block.first) * n.unit};
       },
       [&](int c, const Sums& total) {
-        if (c == 0) a.sums[2 * int64(a.geometry.channels)] = a.ticket.backward_mark();
         if (a.grad_bias) a.grad_bias[c] = Bias(Acc(total.first));
         if (a.grad_weight) a.grad_weight[c] = Weight(Acc(total.second));
       });

@@ -12,8 +12,8 @@ struct Groups {
   int lanes, count, index, lane;
 
   DEVICE explicit Groups(int channels) {
-    int bits = 5;
-    while (bits > 0 && (kThreads >> bits) < channels) --bits;
+    // As many lanes as leave a group for each channel, and at most a warp.
+    const int bits = min(max(__clz(channels - 1) - __clz(kThreads - 1), 0), 5);
     lanes = 1 << bits;
     count = kThreads >> bits;
     index = threadIdx.x >> bits;
@@ -105,9 +105,10 @@ DEVICE void sum_over_grid(const Tile<Walk>& tile, const Scratch& scratch, double
     finish(channel, sums);
   };
 
-  const int terms = g.folded_channels / g.channels * gridDim.y;
+  const int terms = divided(g.folded_channels, g.channels) * gridDim.y;
   if (tile.leads()) {
-    const int copy = tile.folded_channel() / g.channels, channel = tile.folded_channel() - copy * g.channels;
+    const int copy = divided(tile.folded_channel(), g.channels);
+    const int channel = tile.folded_channel() - copy * g.channels;
     const Sums sums = block_sums(channel);
     if (terms == 1) emit(channel, sums);
     else scratch.partials[int64(channel) * terms + copy * gridDim.y + blockIdx.y] = sums;
@@ -117,9 +118,10 @@ DEVICE void sum_over_grid(const Tile<Walk>& tile, const Scratch& scratch, double
   // The block that brings a span's last partial sums adds them all up. A tile lies in one span,
   // unless rows are folded.
   const int tile_start = blockIdx.x * g.tile_channels;
-  int channel = tile_start % g.channels, left = min(g.tile_channels, g.folded_channels - tile_start);
+  int channel = modulo(tile_start, g.channels), left = min(g.tile_channels, g.folded_channels - tile_start);
   while (left > 0) {
-    const int span = channel / g.span_channels, begin = span * g.span_channels;
+    const int span = channel == int64(blockIdx.x) * g.span_channels ? blockIdx.x : channel / g.span_channels;
+    const int begin = span * g.span_channels;
     const int end = begin + min(g.span_channels, g.channels - begin), mine = min(left, end - channel);
     if (completes(scratch.counters + span, mine, (end - begin) * terms))
       sum_partials(scratch.partials, terms, begin, end, emit);

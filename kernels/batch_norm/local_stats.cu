@@ -65,8 +65,10 @@ DEVICE void local_stats(const Arguments& a) {
       walk, all_aligned(a.input),
       [&](const Position& at) { return Loaded<Mask>{at.load<Cache::kKeep>(a.input), mask.load(at)}; },
       [&] {
-        if (a.num_batches_tracked && (blockIdx.x | blockIdx.y | threadIdx.x) == 0)
-          atomicAdd(reinterpret_cast<uint64*>(a.num_batches_tracked), 1ull);
+        if ((blockIdx.x | blockIdx.y | threadIdx.x) == 0) {
+          if (a.num_batches_tracked) atomicAdd(reinterpret_cast<uint64*>(a.num_batches_tracked), 1ull);
+          if (!kMasked) write_count(double(g.total) / g.channels);
+        }
         if (kMasked) count_valid(a.mask, g.total / g.channels, a.tally, write_count);
       },
       [&](const Position& at, const Loaded<Mask>& loaded) {
@@ -96,9 +98,7 @@ DEVICE void local_stats(const Arguments& a) {
           sums.second = block.around(a.rough[c] / fmax(floor(a.rough[2 * int64(g.channels)]), 1.0)).second;
         return sums;
       },
-      [&](int c, const Sums&) {
-        if (!kMasked && c == 0) write_count(double(g.total) / g.channels);
-      });
+      [](int, const Sums&) {});
 }
 
 KERNEL_FOR_EACH_WALK(local_stats)

@@ -33,6 +33,10 @@ struct Geometry {
   unsigned shift;
 };
 
+// A division takes a tenth of a microsecond, for which a small layer waits. Most need none.
+DEVICE int divided(int a, int b) { return b == 1 ? a : a < b ? 0 : a == b ? 1 : a / b; }
+DEVICE int modulo(int a, int b) { return a < b ? a : a % b; }
+
 // One vector of the tensor, as a thread meets it.
 struct Position {
   int64 offset;
@@ -108,8 +112,8 @@ struct Columns {
   // Calls visit(slot, channel within the tile) for each slot.
   template <class Visit>
   DEVICE void for_slots(Visit visit) const {
-    int channel = column / run(), within = column - channel * run();
-    channel %= g.tile_channels;
+    int channel = divided(column, run()), within = column - channel * run();
+    channel = modulo(channel, g.tile_channels);
 #pragma unroll
     for (int j = 0; j < kSlots; ++j) {
       visit(j, channel);
@@ -122,7 +126,7 @@ struct Columns {
 
   // The block's slots, in thread order, form an array [repeats][tile_channels][run].
   DEVICE int run() const { return int(g.inner); }
-  DEVICE int repeats() const { return rows * (g.width * kLanes / (g.tile_channels * run())); }
+  DEVICE int repeats() const { return rows * divided(g.width * kLanes, g.tile_channels * run()); }
 };
 
 // For large planes: a team of `width` threads goes through the planes of one channel. Ragged
@@ -249,7 +253,7 @@ DEVICE void share_by_channel(const Walk& walk, Value (&mine)[Walk::kSlots], Make
   const int folded = blockIdx.x * g.tile_channels + threadIdx.x;
   if (threadIdx.x < g.tile_channels && folded < g.folded_channels)
     table[threadIdx.x] =
-        make(folded % g.channels, threadIdx.x, blockIdx.y == 0 && folded < g.channels);
+        make(modulo(folded, g.channels), threadIdx.x, blockIdx.y == 0 && folded < g.channels);
   __syncthreads();
   walk.for_slots([&](int slot, int place) { mine[slot] = table[place]; });
 }

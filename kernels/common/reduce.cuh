@@ -16,19 +16,20 @@ struct alignas(2 * sizeof(T)) Pair {
   }
 };
 
+template <class T>
+DEVICE T from_lane(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+
+template <class T, class Second>
+DEVICE Pair<T, Second> from_lane(Pair<T, Second> value, int distance) {
+  return {from_lane(value.first, distance), from_lane(value.second, distance)};
+}
+
 // The sum over each group of `lanes` neighbours (a power of two), given to all of them.
 // The whole warp must call it.
 template <class T>
 DEVICE T lane_sum(T value, int lanes) {
-#pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2)
-    if (distance < lanes) value += __shfl_xor_sync(~0u, value, distance);
+  for (int distance = lanes / 2; distance > 0; distance /= 2) value += from_lane(value, distance);
   return value;
-}
-
-template <class T, class Second>
-DEVICE Pair<T, Second> lane_sum(Pair<T, Second> value, int lanes) {
-  return {lane_sum(value.first, lanes), lane_sum(value.second, lanes)};
 }
 
 // term(first) + term(first + stride) + ... below `end`, with kDepth loads in flight.
