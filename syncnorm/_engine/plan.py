@@ -4,6 +4,7 @@ The exchange is each call's own, so that no cached plan keeps a process group al
 """
 
 import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -223,7 +224,8 @@ class Part:
         """`run(tensors, exchange, identity)`, for tensors that have passed the gate."""
         if not (vectors := self._template.vectors):
             return self._runner(True)
-        runner = functools.cache(self._runner)
+        # Weakly, or a plan that leaves the cache would keep its memory until the collector runs.
+        runner = functools.cache(functools.partial(Part._runner, weakref.proxy(self)))
 
         def run(tensors: Sequence[Any], exchange: Any, identity: int) -> Sequence[Any]:
             odd = [i for i in vectors if tensors[i] is not None and tensors[i].data_ptr() % 16]

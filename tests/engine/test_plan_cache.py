@@ -1,5 +1,8 @@
 """A call that skips its checks gets the results of its own tensors, not of an earlier call's."""
 
+import gc
+import weakref
+
 import oracle
 import pytest
 import torch
@@ -42,6 +45,19 @@ def test_new_sizes_are_not_checked_again(device, checked):
     for size in range(2, 8):
         check(make_layer(6, device), [random(size, 6, 9 - size, device=device)])
     assert len(checked) == 1
+
+
+def test_plan_that_leaves_the_cache_is_freed_without_the_collector(device, checked):
+    x = random(4, 6, device=device).requires_grad_()
+    dropout_residual_layer_norm(make_layer(6, device)(x)).sum().backward()
+    plans = {each for found in plan.cache.values() for each in found}
+    parts = [weakref.ref(part) for each in plans for part in each.parts.values()]
+    gc.disable()
+    try:
+        plan.cache.clear(), plans.clear(), checked.clear()
+        assert len(parts) == 4 and not any(part() for part in parts)
+    finally:
+        gc.enable()
 
 
 def test_new_size_does_not_let_bad_input_through(device):
