@@ -26,6 +26,9 @@ class Exchange:
     obstacle = ""  # What kept the exchange that was asked for from being used.
     # The addresses of the watchdog's tickets, by stream, or None where the host itself waits.
     slots: dict[int, int] | None = None
+    # Once C++ may call `ncclAllReduce` itself: its address, a function for the communicator,
+    # `slots`, and the address of `mismatch.word`. A status other than success goes to `finish`.
+    direct: tuple[int, Any, Any, int] | None = None
 
     def __init__(self, job: Any, group: Group, device: int) -> None:
         self.job, self._group, self.device = job, weakref.ref(group), device
@@ -57,12 +60,6 @@ class Exchange:
         if stream and is_current_stream_capturing():
             graphs.lend(self.job.world.captures, stream)
         return slots.get(stream) or slots.setdefault(stream, graphs.pinned_zeros(_SLOT_BYTES))
-
-    def open(self) -> tuple[int, int, int]:
-        """For the C++ interpreter, before each direction: the slot, and if it may call
-        `ncclAllReduce` itself, the address of that and the communicator. A status other than
-        success then goes to `finish`."""
-        return self.slot(), 0, 0
 
     @contextlib.contextmanager
     def ticket(self, identity: int, direction: int, channels: int) -> Iterator[None]:

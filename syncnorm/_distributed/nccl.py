@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._torch import cuda
 from .._torch.distributed import communicator_getter, is_set, nccl_backend
+from . import mismatch
 from .errors import UnavailableError
 from .exchange import Exchange
 from .groups import Group
@@ -43,7 +44,7 @@ def _library() -> Any:
 class NcclExchange(Exchange):
     name = "nccl"
     # The communicator of the last direct call. Asking torch for it waits, with the GIL, while one
-    # that does not block is busy. Until there is one, each call goes to `all_reduce`.
+    # that does not block is busy.
     _last = 0
 
     def __init__(self, job: Any, group: Group, device: int) -> None:
@@ -69,18 +70,15 @@ class NcclExchange(Exchange):
             return "", ""
         return f"as NCCL reports: {_library().ncclGetErrorString(state).decode()}", ""
 
-    def open(self) -> tuple[int, int, int]:
-        return self.slot(), self._address, self._last and self._communicator()
-
-    @functools.cached_property
-    def _address(self) -> int:
-        return ctypes.cast(self._all_reduce, c_void_p).value or 0
-
     def all_reduce(self, sums: Tensor, direction: int, identity: int) -> Tensor:
         communicator = self._communicator()
         if not communicator:  # torch's first call on this device makes it.
             return super().all_reduce(sums, direction, identity)
         self._last = communicator
+        if self.direct is None:
+            address = ctypes.cast(self._all_reduce, c_void_p).value or 0
+            word = mismatch.addresses(self.device)["mismatch"]
+            self.direct = address, self._communicator, self.slots, word
         at, stream = sums.data_ptr(), cuda.current_stream(self.device)
         if result := self._all_reduce(at, at, sums.numel(), _FLOAT64, _SUM, communicator, stream):
             self.finish(result)

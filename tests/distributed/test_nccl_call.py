@@ -1,5 +1,6 @@
 """The direct call's handling of the communicator and of NCCL's results, against stand-ins."""
 
+import ctypes
 import enum
 from types import SimpleNamespace
 
@@ -40,13 +41,14 @@ def job(monkeypatch):
         return 0
 
     library = SimpleNamespace(
-        ncclAllReduce=all_reduce,
+        ncclAllReduce=ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 7)(all_reduce),
         ncclCommGetAsyncError=get_state,
         ncclGetErrorString=lambda state: b"error %d" % state.value,
     )
     monkeypatch.setattr(nccl, "_library", lambda: library)
     monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: job.calls.append("torch"))
     monkeypatch.setitem(vars(cuda), "current_stream", lambda _: 0)
+    monkeypatch.setattr(nccl.mismatch, "addresses", lambda _: {"mismatch": 8})
     for module in (nccl, distributed):
         monkeypatch.setattr(module, "nccl_backend", lambda _: job.backend)
     job.group = job.backend
@@ -62,6 +64,8 @@ def test_first_call_is_torchs_and_none_follows_the_groups_end(job, end):
     with pytest.raises(dist.DistBackendError, match="aborted or destroyed"):
         job.step()
     assert job.calls == ["torch", 99]
+    with pytest.raises(dist.DistBackendError, match="aborted or destroyed"):
+        job.exchange.direct[1]()
 
 
 def test_call_in_progress_is_waited_for_and_a_failure_is_raised(job):

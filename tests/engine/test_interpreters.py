@@ -17,7 +17,7 @@ import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from oracle import random
-from recording_driver import NO_CONTEXT, RecordingExchange, interpreter, recording
+from recording_driver import NO_CONTEXT, TICKET, RecordingExchange, interpreter, recording
 from torch.utils.checkpoint import checkpoint
 from torchrun import environment
 
@@ -250,6 +250,29 @@ def test_failures_are_raised_and_leave_no_ticket_open(name, device, one_rank_gro
             *("local_stats", "all", "abandoned"),
             *("backward_stats", "all", "abandoned"),
         ]
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_ticket_is_asked_of_python_whenever_that_has_more_to_do(driver, device, one_rank_group):
+    norm, x = syncnorm.SyncBatchNorm(8, process_group=one_rank_group), random(4, 8).requires_grad_()
+
+    def tickets():
+        driver.launches.clear()
+        norm(x).sum().backward()
+        return {fields["slot"] for _, fields, _ in driver.launches if fields}
+
+    with exchanging(driver) as exchange:
+        assert tickets() == {TICKET}
+        exchange.slots[0] = 64
+        assert tickets() == {64}
+        with mock.patch.object(driver, "current_stream", 5):  # It may be capturing.
+            assert tickets() == {TICKET}
+        exchange.word.value = 1 << 40  # A kernel has found a mismatch.
+        assert tickets() == {TICKET}
+        exchange.word.value, exchange.communicator.side_effect = 0, RuntimeError("aborted")
+        with pytest.raises(RuntimeError, match="aborted"):
+            tickets()
+        assert not driver.launches
 
 
 def test_interpreter_may_arrive_between_the_passes_of_a_checkpoint(driver):

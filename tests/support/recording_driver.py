@@ -133,19 +133,20 @@ class RecordingExchange(Exchange):
     """With `is_direct`, the C++ interpreter calls its stand-in for NCCL."""
 
     def __init__(self, driver, is_direct):
-        self._log, self._is_direct, self.status = driver.launches, is_direct, 0
+        self._log, self.status, self.word, self.slots = driver.launches, 0, c_uint64(), {}
         self.bits, self.job, self.device, self._group = 0, None, -1, lambda: dist.group.WORLD
         signature = CFUNCTYPE(c_int, *[c_uint64] * 2, c_size_t, c_int, c_int, *[c_uint64] * 2)
         self._callback, self._driver = signature(self._in_c), driver
+        self.communicator = mock.Mock(return_value=COMMUNICATOR)
+        if is_direct:
+            word = ctypes.addressof(self.word)
+            self.direct = _address(self._callback), self.communicator, self.slots, word
 
     def _note(self, *event):
         self._log.append((event[0], {}, event))
 
     def slot(self):
         return TICKET
-
-    def open(self):
-        return TICKET, _address(self._callback), COMMUNICATOR * self._is_direct
 
     def _in_c(self, source, target, count, dtype, op, communicator, stream):
         is_right = (source, dtype, op, communicator) == (target, 8, 0, COMMUNICATOR)

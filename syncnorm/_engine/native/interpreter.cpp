@@ -137,9 +137,10 @@ struct Backward final : autograd::Node {
     for (size_t index = 0; index < incoming.size(); ++index)
       given |= unsigned(incoming[index].defined()) << index;
 
-    const c10::DeviceGuard device(call->function->forward.device());
+    const Driver& driver = call->function->forward.driver();
+    const c10::DeviceGuard device(driver.device);
     const Program* program = nullptr;
-    Link link(Py_None, 0);
+    Link link;
     {
       const py::gil_scoped_acquire gil;
       if (!at::GradMode::is_enabled())
@@ -150,7 +151,7 @@ struct Backward final : autograd::Node {
       }
       if (!program)
         return gradients_from(fallback()(*py::cast(variable_list(&slots[0], &slots[count]))));
-      link = Link(call->exchange, call->identity);
+      link = Link(call->exchange, call->identity, driver);
     }
     program->run(slots, link);
     variable_list gradients(num_outputs());
@@ -230,11 +231,7 @@ Results first_results(const Program& program, const Slots& slots, size_t count) 
   return results;
 }
 
-py::object wrapped(const Tensor& tensor) {
-  PyObject* object = THPVariable_Wrap(tensor);
-  if (!object) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(object);
-}
+py::object wrapped(const Tensor& tensor) { return owned(THPVariable_Wrap(tensor)); }
 
 py::object wrapped(const Results& tensors) {
   py::tuple each(tensors.size());
@@ -244,8 +241,8 @@ py::object wrapped(const Results& tensors) {
 }
 
 void run_unlocked(const Program& program, Slots& slots, py::handle exchange, Address identity) {
-  const c10::DeviceGuard device(program.device());
-  const Link link(exchange, identity);
+  const c10::DeviceGuard device(program.driver().device);
+  const Link link(exchange, identity, program.driver());
   const py::gil_scoped_release unlocked;
   program.run(slots, link);
 }
@@ -359,9 +356,7 @@ py::object bind(std::shared_ptr<Held> held = nullptr) {
   using Pointer = std::shared_ptr<Held>;
   const py::capsule capsule(new Pointer(std::move(held)),
                             [](void* at) { delete static_cast<Pointer*>(at); });
-  PyObject* made = PyCFunction_New(&method, capsule.ptr());
-  if (!made) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(made);
+  return owned(PyCFunction_New(&method, capsule.ptr()));
 }
 
 }  // namespace

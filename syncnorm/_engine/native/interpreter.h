@@ -44,6 +44,12 @@ inline Address address_from(py::handle number) {
   return address;
 }
 
+// The result of a call of Python's C API.
+inline py::object owned(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 inline Address address_of(const Tensor& tensor) {
   return tensor.defined() ? reinterpret_cast<Address>(tensor.data_ptr()) : 0;
 }
@@ -122,9 +128,14 @@ class Driver {
     return at::detail::empty_strided_generic(form.shape, form.strides, allocator, keys, form.type);
   }
 
-  Address stream() const {
+  Address torchs_stream() const {
     Address stream = 0;
     TORCH_CHECK(!current_stream_(device.index(), &stream), "syncnorm cannot find torch's stream");
+    return stream;
+  }
+
+  Address stream() const {
+    const Address stream = torchs_stream();
     if (stream != kPerThreadStream) return stream;
     const py::gil_scoped_acquire gil;
     return python_.attr("stream")().cast<Address>();
@@ -202,20 +213,31 @@ class Driver {
 
 // One direction's use of the group. It is made with the GIL, and borrows the exchange.
 struct Link {
-  Link(py::handle given, Address identity) : identity(identity) {
+  Link() = default;
+
+  // `Exchange`, in ../../_distributed/exchange.py, explains what this reads.
+  Link(py::handle given, Address identity, const Driver& driver) : identity(identity) {
     if (given.is_none()) return;
     exchange = given;
-    static PyObject* const open = PyUnicode_InternFromString("open");
-    const auto opened =
-        py::reinterpret_steal<py::tuple>(PyObject_CallMethodNoArgs(given.ptr(), open));
-    if (!opened) throw py::error_already_set();
-    ticket = address_from(item(opened, 0));
-    all_reduce = pointer_at<decltype(all_reduce)>(address_from(item(opened, 1)));
-    communicator = address_from(item(opened, 2));
+    static PyObject* const direct_name = PyUnicode_InternFromString("direct");
+    static PyObject* const slot_name = PyUnicode_InternFromString("slot");
+    const py::object direct = owned(PyObject_GetAttr(given.ptr(), direct_name));
+    if (!direct.is_none() && !driver.torchs_stream()) ticket = usual_slot(direct);
+    if (!ticket) ticket = address_from(owned(PyObject_CallMethodNoArgs(given.ptr(), slot_name)));
+    if (direct.is_none()) return;
+    all_reduce = pointer_at<decltype(all_reduce)>(address_from(item(direct, 0)));
+    communicator = address_from(owned(PyObject_CallNoArgs(item(direct, 1).ptr())));
+  }
+
+  // What `slot` gives on the default stream, without the time of a call. 0 if it has more to do.
+  static Address usual_slot(py::handle direct) {
+    if (*pointer_at<const volatile uint64_t*>(address_from(item(direct, 3)))) return 0;
+    PyObject* slot = PyDict_GetItem(item(direct, 2).ptr(), py::int_(0).ptr());
+    return slot ? address_from(slot) : 0;
   }
 
   py::handle exchange;
-  Address identity, ticket = 0, communicator = 0;  // Without a communicator, Python does it.
+  Address identity = 0, ticket = 0, communicator = 0;  // Without a communicator, Python does it.
   int (*all_reduce)(Address, Address, size_t, int, int, Address, Address) = nullptr;
 };
 
@@ -248,7 +270,7 @@ class Program {
     return std::all_of(aligned_.begin(), aligned_.end(), is_aligned);
   }
 
-  c10::Device device() const { return driver_->device; }
+  const Driver& driver() const { return *driver_; }
 
   // Without the GIL, as a launch waits while its stream is full, and the watchdog must get its
   // turn.
