@@ -48,9 +48,7 @@ def convert_sync_batchnorm(
                 f"{describe(name, layer)} is lazy and not yet initialised: run one forward pass "
                 "before convert_sync_batchnorm"
             )
-        # One of ours still has them after `layer.__class__ = nn.BatchNorm2d`.
-        may_have_been_ours = "process_group" in vars(layer) and has_torchs_forward(type(layer))
-        if not may_have_been_ours and (taken := [n for n in _TAKEN if hasattr(layer, n)]):
+        if not _was_ours(layer) and (taken := [n for n in _TAKEN if hasattr(layer, n)]):
             raise ValueError(
                 f"{describe(name, layer)} has an attribute {taken[0]!r}, and a SyncBatchNorm has "
                 "one of its own by that name: rename it, or use syncnorm.patch(convert=True)"
@@ -70,6 +68,14 @@ def convert_sync_batchnorm(
 
 
 Layer.convert_sync_batchnorm = staticmethod(convert_sync_batchnorm)
+
+
+def _was_ours(layer: nn.Module) -> bool:
+    """After `layer.__class__ = nn.BatchNorm2d`, it has what conversion or our constructor set."""
+    state, origin = vars(layer), vars(layer).get("_origin")
+    was_converted = isinstance(origin, type) and issubclass(origin, BatchNormBase)
+    has_ours = was_converted or {"inplace", "skip_nonfinite"} <= state.keys()
+    return has_ours and "process_group" in state and has_torchs_forward(type(layer))
 
 
 def _is_on_top(cls: type) -> bool:

@@ -195,17 +195,19 @@ def test_group_size_in_place_of_a_group_fails_at_once(make):
     "name", ["skip_nonfinite", "_origin", "_own", "_last_dims", "_last_run", "_fusion"]
 )
 @pytest.mark.parametrize("value", [3, torch.ones(4), nn.Identity()], ids=type)
-def test_layer_whose_attribute_would_be_overwritten_is_refused(name, value):
-    model = nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4))
+@pytest.mark.parametrize("cls", [nn.BatchNorm1d, nn.SyncBatchNorm])
+def test_layer_whose_attribute_would_be_overwritten_is_refused(name, value, cls):
+    model = nn.Sequential(nn.BatchNorm1d(4), cls(4))
     setattr(model[1], name, value)
     with pytest.raises(ValueError, match=f"'1'.* has an attribute '{name}'"):
         convert_sync_batchnorm(model)
-    assert [*map(type, model)] == [nn.BatchNorm1d] * 2 and getattr(model[1], name) is value
+    assert [*map(type, model)] == [nn.BatchNorm1d, cls] and getattr(model[1], name) is value
 
 
 @pytest.mark.parametrize("cls", [nn.BatchNorm1d, nn.SyncBatchNorm])
-def test_layer_whose_class_was_set_back_is_converted_again(cls):
-    model, x = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(4))), random(5, 4)
+@pytest.mark.parametrize("make", [nn.BatchNorm1d, SyncBatchNorm])
+def test_layer_whose_class_was_set_back_is_converted_again(cls, make):
+    model, x = convert_sync_batchnorm(nn.Sequential(make(4))), random(5, 4)
     model(x)
     model[0].__class__ = cls
     assert isinstance(convert_sync_batchnorm(model)[0], SyncBatchNorm)
