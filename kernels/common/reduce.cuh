@@ -24,8 +24,8 @@ DEVICE Pair<T, Second> from_lane(Pair<T, Second> value, int distance) {
   return {from_lane(value.first, distance), from_lane(value.second, distance)};
 }
 
-// The sum over each group of `lanes` neighbours (a power of two), given to all of them.
-// The whole warp must call it.
+// The sum over each group of `lanes` neighbours (a power of two, at most a warp), given to all of
+// them. The whole warp must call it.
 template <class T>
 DEVICE T lane_sum(T value, int lanes) {
   for (int distance = lanes / 2; distance > 0; distance /= 2) value += from_lane(value, distance);

@@ -181,7 +181,7 @@ DEVICE unsigned apply_dropout(const Problem& problem, uint64 seed, const Place& 
 // and 1, which saves a second barrier.
 template <class Sum>
 DEVICE Sum row_sum(Sum value, int turn) {
-  value = lane_sum(value, kRowThreads);
+  value = lane_sum(value, kRowThreads < kWarp ? kRowThreads : kWarp);
   if constexpr (kRowThreads > kWarp) {
     constexpr int kWarps = (kRowThreads + kWarp - 1) / kWarp;
     __shared__ Sum by_warp[2][kBlockRows][kWarps];
