@@ -265,8 +265,12 @@ def test_ticket_is_asked_of_python_whenever_that_has_more_to_do(driver, device, 
         assert tickets() == {TICKET}
         exchange.slots[0] = 64
         assert tickets() == {64}
-        with mock.patch.object(driver, "current_stream", 5):  # It may be capturing.
+        with mock.patch.object(driver, "current_stream", 5):
             assert tickets() == {TICKET}
+            exchange.slots[5] = 128
+            assert tickets() == {128}
+            with mock.patch.object(driver, "is_capturing", True):
+                assert tickets() == {TICKET}
         exchange.word.value = 1 << 40  # A kernel has found a mismatch.
         assert tickets() == {TICKET}
         exchange.word.value, exchange.communicator.side_effect = 0, RuntimeError("aborted")

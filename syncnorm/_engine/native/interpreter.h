@@ -141,11 +141,15 @@ class Driver {
     return python_.attr("stream")().cast<Address>();
   }
 
-  void scratch(Address stream, int64_t bytes, Slots& slots, Address* addresses) {
+  // Also true if CUDA cannot tell, as in a thread that has no context yet.
+  bool may_be_capturing(Address stream) const {
     int is_capturing = 0;
-    const bool is_usual = !stream || !(is_capturing_(stream, &is_capturing) || is_capturing);
+    return stream && (is_capturing_(stream, &is_capturing) || is_capturing);
+  }
+
+  void scratch(Address stream, int64_t bytes, Slots& slots, Address* addresses) {
     Piece piece;
-    if (is_usual) {
+    if (!may_be_capturing(stream)) {
       const std::lock_guard lock(mutex_);
       piece = pieces_[stream];
     }
@@ -222,17 +226,18 @@ struct Link {
     static PyObject* const direct_name = PyUnicode_InternFromString("direct");
     static PyObject* const slot_name = PyUnicode_InternFromString("slot");
     const py::object direct = owned(PyObject_GetAttr(given.ptr(), direct_name));
-    if (!direct.is_none() && !driver.torchs_stream()) ticket = usual_slot(direct);
+    const Address stream = driver.torchs_stream();
+    if (!direct.is_none() && !driver.may_be_capturing(stream)) ticket = usual_slot(direct, stream);
     if (!ticket) ticket = address_from(owned(PyObject_CallMethodNoArgs(given.ptr(), slot_name)));
     if (direct.is_none()) return;
     all_reduce = pointer_at<decltype(all_reduce)>(address_from(item(direct, 0)));
     communicator = address_from(owned(PyObject_CallNoArgs(item(direct, 1).ptr())));
   }
 
-  // What `slot` gives on the default stream, without the time of a call. 0 if it has more to do.
-  static Address usual_slot(py::handle direct) {
+  // What `slot` gives outside a capture, without the time of a call. 0 if it has more to do.
+  static Address usual_slot(py::handle direct, Address stream) {
     if (*pointer_at<const volatile uint64_t*>(address_from(item(direct, 3)))) return 0;
-    PyObject* slot = PyDict_GetItem(item(direct, 2).ptr(), py::int_(0).ptr());
+    PyObject* slot = PyDict_GetItem(item(direct, 2).ptr(), py::int_(stream).ptr());
     return slot ? address_from(slot) : 0;
   }
 
