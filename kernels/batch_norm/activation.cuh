@@ -4,17 +4,22 @@
 #pragma once
 #include "batch_norm/walk.cuh"
 
-// The fast forms are good to about 1e-6, which a 16-bit result cannot show.
+// The fast forms are good to about 1e-6, which a 16-bit result cannot show. Unlike __expf and
+// __fdividef, they spend no instructions on values below 1e-38, which they take for 0.
 constexpr bool kFastMath = sizeof(T) == 2;
 
 DEVICE Acc exponential(Acc x) {
-  if constexpr (kFastMath) return __expf(x);
-  else return exp(x);
+  if (!kFastMath) return exp(x);
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(float(x) * 1.442695041f));
+  return power;
 }
 
 DEVICE Acc quotient(Acc a, Acc b) {
-  if constexpr (kFastMath) return __fdividef(a, b);
-  else return a / b;
+  if (!kFastMath) return a / b;
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(float(b)));
+  return a * inverse;
 }
 
 DEVICE Acc sigmoid(Acc x) { return quotient(1, 1 + exponential(-x)); }

@@ -115,20 +115,19 @@ DEVICE void affine(const Arguments& a) {
   };
 
   if constexpr (kPools && Walk::kSlots == kLanes) {
-    traverse<kPoolSize * kPoolSize / 4 * 4, Order::kBackwards>(
+    traverse<Window::kTensors, Order::kForwards>(
         walk, aligned, [&](const Position& at) { return Window(walk, at, a.pool, a.input); }, prepare,
         [&](const Position& at, const Window& window) {
           Acc output[kLanes];
-          const Choices choices =
-              window.choose(output, [&](Acc x, int j) { return activate(affines[j](x), negative_slope); });
+          const Choices choices = window.choose(output, [&](Acc x, int j) { return affines[j](x); });
           at.store(a.output, output);
-          if (a.pool.choices) *reinterpret_cast<Choices*>(a.pool.choices + at.offset) = choices;
+          if (a.pool.choices) a.pool.choices_at(at) = choices;
         },
         [] {});
     return;
   }
 
-  traverse<kResidual ? 2 : 1, Order::kBackwards>(
+  traverse<kResidual ? 2 : 1, Order::kForwards>(
       walk, aligned,
       [&](const Position& at) {
         Loaded<Mask> loaded = {at.load<Cache::kKeep>(a.input)};

@@ -26,10 +26,32 @@ struct Arguments {
 
 constexpr bool kReadsResidual = kResidual && kHasActivation && !kPiecewise;
 
+// Only the inputs that a pool has chosen have a gradient, so the walk covers its output. In eval it
+// cannot, as any input that is not finite must make the weight's gradient NaN, as in torch.
+#if POOL_SIZE && TRAINING
+using Gradient = Branches;
+using Saved = Chosen;
+constexpr int kTensors = Window::kTensors;
+
+DEVICE Chosen load_saved(const Columns& walk, const Position& at, const Arguments& a) {
+  return {Window(walk, at, a.gradients.pool, a.saved), a.gradients.pool.choices_at(at)};
+}
+#else
+using Gradient = Incoming;
+using Saved = Elements;
+constexpr int kTensors = Incoming::kTensors + 1 + kReadsResidual;
+
+template <class Walk>
+DEVICE Elements load_saved(const Walk&, const Position& at, const Arguments& a) {
+  return at.load<Cache::kKeep>(a.saved);
+}
+#endif
+
 template <class Mask>
 struct Loaded {
-  Incoming incoming;
-  Elements saved, residual;
+  Gradient incoming;
+  Saved saved;
+  Elements residual;
   unsigned open_bits;
   typename Mask::Fetched mask;
 };
@@ -43,17 +65,14 @@ DEVICE void backward_stats(const Arguments& a) {
   const Acc negative_slope = a.norm.negative_slope, inverse_slope = 1 / negative_slope;
   Affine affines[Walk::kSlots];
   Pair<Acc> sums[Walk::kSlots] = {};
-  prefetch_start(walk, a.saved);
-  if (!kSliced && !kPools) prefetch_start(walk, from.grad_output);
-  if (!kSliced && kForked) prefetch_start(walk, from.grad_twin);
   follow_previous_kernel(a.is_followed);
   a.ticket.write(kBackward, a.geometry.channels);
 
-  traverse<Incoming::kTensors + 1 + kReadsResidual, Order::kForwards>(
+  traverse<kTensors, Order::kForwards>(
       walk, all_aligned(from.grad_output, from.grad_twin, a.saved, a.residual, a.grad_residual),
       [&](const Position& at) {
         constexpr Cache kGradient = kResidual || kForked ? Cache::kStream : Cache::kKeep;
-        Loaded<Mask> loaded = {Incoming::load<kGradient>(walk, at, from), at.load<Cache::kKeep>(a.saved)};
+        Loaded<Mask> loaded = {Gradient::load<kGradient>(walk, at, from), load_saved(walk, at, a)};
         if (kResidual && kPiecewise && at.lanes) loaded.open_bits = a.open_bits[at.bits_index];
         if (kReadsResidual) loaded.residual = at.load<Cache::kStream>(a.residual);
         loaded.mask = mask.load(at);

@@ -57,11 +57,10 @@ DEVICE void local_stats(const Arguments& a) {
   const Mask mask{walk, a.mask};
   ShiftedSums<Acc> shifted[Walk::kSlots];
   const auto write_count = [&](double count) { a.sums[2 * int64(g.channels)] = count + a.ticket.forward_mark(); };
-  prefetch_start(walk, a.input);
   follow_previous_kernel(a.is_followed);
   a.ticket.write(kForward, a.geometry.channels);
 
-  traverse<1, Order::kForwards>(
+  traverse<1, Order::kBackwards, /*kIsLight=*/true>(
       walk, all_aligned(a.input),
       [&](const Position& at) { return Loaded<Mask>{at.load<Cache::kKeep>(a.input), mask.load(at)}; },
       [&] {

@@ -1,11 +1,16 @@
-// A max pool that follows the activation, on channels-last images whose channels are whole vectors.
+// A max pool that follows a ReLU, on channels-last images whose channels are whole vectors.
 // Forward notes which tap of its window each output took, in a byte, and backward follows that.
 #pragma once
 #include "batch_norm/walk.cuh"
 
 constexpr bool kPools = POOL_SIZE > 0;
 constexpr int kPoolSize = kPools ? POOL_SIZE : 1, kPoolStride = kPools ? POOL_STRIDE : 1;
-constexpr int kPoolPadding = POOL_PADDING;
+constexpr int kPoolPadding = POOL_PADDING, kTaps = kPoolSize * kPoolSize;
+
+// Those of one vector, packed, or each would take a register.
+template <int kBytes> struct BytesOf { using Type = typename WordOf<kBytes>::Type; };
+template <> struct BytesOf<8> { using Type = uint64; };
+using Choices = BytesOf<kLanes>::Type;
 
 struct Pool {
   unsigned char* choices;  // Laid out as the output. A tap is its row times kPoolSize, plus its column.
@@ -13,12 +18,9 @@ struct Pool {
   unsigned image_width;
   unsigned pooled_height;
   unsigned pooled_width;
-};
 
-// Those of one vector, packed, or each would take a register.
-template <int kBytes> struct BytesOf { using Type = typename WordOf<kBytes>::Type; };
-template <> struct BytesOf<8> { using Type = uint64; };
-using Choices = BytesOf<kLanes>::Type;
+  DEVICE Choices& choices_at(const Position& at) const { return *reinterpret_cast<Choices*>(choices + at.offset); }
+};
 
 struct Pixel {
   unsigned image;
@@ -40,7 +42,9 @@ DEVICE Position beside(const Columns& walk, Position at, unsigned image, int row
 
 // The inputs of one vector of the output, which the walk then covers.
 struct Window {
-  Elements inputs[kPoolSize * kPoolSize];
+  static constexpr int kTensors = kTaps > 4 ? 8 : 4;  // By the registers that it takes.
+
+  Elements inputs[kTaps];
   unsigned inside = 0;  // A bit for each tap.
 
   DEVICE Window() {}
@@ -48,7 +52,7 @@ struct Window {
   DEVICE Window(const Columns& walk, const Position& at, const Pool& pool, const T* input) {
     const Pixel pixel(walk.outer(at.step), pool.pooled_height, pool.pooled_width);
 #pragma unroll
-    for (int tap = 0; tap < kPoolSize * kPoolSize; ++tap) {
+    for (int tap = 0; tap < kTaps; ++tap) {
       const int row = pixel.row * kPoolStride - kPoolPadding + tap / kPoolSize;
       const int column = pixel.column * kPoolStride - kPoolPadding + tap % kPoolSize;
       inputs[tap] = beside(walk, at, pixel.image, row, column, pool.image_height, pool.image_width).load<Cache::kKeep>(input);
@@ -56,28 +60,82 @@ struct Window {
     }
   }
 
-  // As torch's pool, which sees rounded values: the first of equal ones wins, and the last NaN.
-  // value(input, lane) is never negative.
-  template <class Value>
-  DEVICE Choices choose(Acc (&best)[kLanes], Value value) const {
-    unsigned taps[kLanes] = {};
-#pragma unroll
-    for (int j = 0; j < kLanes; ++j) best[j] = -1;
-#pragma unroll
-    for (int tap = 0; tap < kPoolSize * kPoolSize; ++tap) {
+  // The largest ReLU of normalised(input, lane). As in torch's pool, which sees rounded values, the
+  // first of equal ones wins, and the last NaN.
+  template <class Normalised>
+  DEVICE Choices choose(Acc (&best)[kLanes], Normalised normalised) const {
+    const auto rounded = [&](int tap) {
       Acc values[kLanes];
 #pragma unroll
-      for (int j = 0; j < kLanes; ++j) values[j] = value(inputs[tap][j], j);
-      const Elements rounded = Elements::of(values);
-#pragma unroll
-      for (int j = 0; j < kLanes; ++j)
-        if (inside >> tap & 1 && (rounded[j] > best[j] || rounded[j] != rounded[j]))
-          best[j] = rounded[j], taps[j] = tap;
-    }
+      for (int j = 0; j < kLanes; ++j) values[j] = normalised(inputs[tap][j], j);
+      return Elements::of(values);
+    };
+    unsigned taps[kLanes];
+    if (!choose_by_keys(best, taps, rounded)) choose_by_comparing(best, taps, rounded);
     Choices choices = 0;
 #pragma unroll
     for (int j = 0; j < kLanes; ++j) choices |= Choices(taps[j]) << 8 * j;
     return choices;
+  }
+
+  DEVICE int first_tap() const { return __ffs(inside) - 1; }
+
+  // A tap outside the image repeats one inside, so it is left out.
+  template <class Rounded>
+  DEVICE void choose_by_comparing(Acc (&best)[kLanes], unsigned (&taps)[kLanes], Rounded rounded) const {
+#pragma unroll
+    for (int j = 0; j < kLanes; ++j) best[j] = 0, taps[j] = first_tap();
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const Elements values = rounded(tap);
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j)
+        if (inside >> tap & 1 && (values[j] > best[j] || values[j] != values[j])) best[j] = values[j], taps[j] = tap;
+    }
+  }
+
+  // For 16-bit types, in half the instructions. A key has a value's bits above a rank that falls
+  // with the tap, so the largest key wins, and no negative value does. False if it meets a NaN,
+  // which rounding always makes positive.
+  template <class Rounded>
+  DEVICE bool choose_by_keys(Acc (&best)[kLanes], unsigned (&taps)[kLanes], Rounded rounded) const {
+    if constexpr (sizeof(T) != 2) return false;
+    else {
+      int keys[kLanes];
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j) keys[j] = kTaps - first_tap();
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const Elements values = rounded(tap);
+        const unsigned rank = inside >> tap & 1 ? kTaps - tap : 0;
+#pragma unroll
+        for (int j = 0; j < kLanes; ++j)
+          keys[j] = max(keys[j], int(__byte_perm(rank, values.units[j / 2], j % 2 ? 0x7610 : 0x5410)));
+      }
+      bool has_nan = false;
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j) {
+        best[j] = Packing<T>::get(keys[j], 1), taps[j] = kTaps - (keys[j] & 0xffff);
+        has_nan |= best[j] != best[j];
+      }
+      return !has_nan;
+    }
+  }
+};
+
+// The inputs that one vector of the output took.
+struct Chosen {
+  Window window;
+  Choices choices;
+
+  DEVICE Acc operator[](int lane) const {
+    Acc input = window.inputs[0][lane];
+#pragma unroll
+    for (int tap = 1; tap < kTaps; ++tap) {
+      const Acc candidate = window.inputs[tap][lane];  // Read first, or the compiler indexes memory.
+      if ((unsigned(choices >> 8 * lane) & 0xff) == tap) input = candidate;
+    }
+    return input;
   }
 };
 
@@ -104,7 +162,7 @@ struct Takers {
                          unsigned(column) < pool.pooled_width;
       const Position taker = beside(walk, at, pixel.image, row, column, pool.pooled_height, pool.pooled_width);
       gradients[k] = taker.load<Cache::kKeep>(grad_output);
-      choices[k] = *reinterpret_cast<const Choices*>(pool.choices + taker.offset);
+      choices[k] = pool.choices_at(taker);
       taps |= (holds ? down * kPoolSize + across : kNoTap) << 8 * k;
     }
   }

@@ -33,9 +33,12 @@ struct Geometry {
   unsigned shift;
 };
 
-// A division takes a tenth of a microsecond, for which a small layer waits. Most need none.
+// A small layer's time is mostly that of the instructions outside its main loop, about 2 ns each.
+// A division takes 25 of them, and most need none.
 DEVICE int divided(int a, int b) { return b == 1 ? a : a < b ? 0 : a == b ? 1 : a / b; }
 DEVICE int modulo(int a, int b) { return a < b ? a : a % b; }
+// For numbers up to 2^20, where float32 is exact enough.
+DEVICE int small_quotient(int a, int b) { return __fdividef(a + .5f, b); }
 
 // One vector of the tensor, as a thread meets it.
 struct Position {
@@ -84,25 +87,31 @@ struct Columns {
   int64 in_row, start, stride;
 
   DEVICE explicit Columns(const Geometry& geometry) : g(geometry) {
-    row = threadIdx.x / g.width;
+    row = small_quotient(threadIdx.x, g.width);
     column = (threadIdx.x - row * g.width) * kLanes;
-    rows = kThreads / g.width;
+    rows = small_quotient(kThreads, g.width);
     in_row = int64(blockIdx.x) * g.width * kLanes + column;
-    start = (int64(blockIdx.y) * rows + row) * g.row_length + in_row;
-    stride = int64(gridDim.y) * rows * g.row_length;
+    start = (blockIdx.y * rows + row) * g.row_length + in_row;
+    stride = gridDim.y * rows * g.row_length;
     steps = row < rows && in_row < g.row_length ? g.steps : 0;
     if (steps > 0 && start + (steps - 1) * stride >= g.total) --steps;
   }
 
   // Rows that are not whole vectors, and too few to be folded, are taken element by element.
   DEVICE bool has_vectors() const { return g.row_length % kLanes == 0; }
+  DEVICE bool may_overhang() const { return g.total % kLanes; }
 
   // The row of a vector. Unless rows are folded, that is its outer index.
   DEVICE int64 outer(int step) const { return (int64(step) * gridDim.y + blockIdx.y) * rows + row; }
 
+  // A loop keeps `offset` as it goes, which spares it a wide product for each vector.
+  DEVICE Position whole_at(int step, int64 offset) const {
+    return {offset, int64(uint64(offset) / kLanes), Elements::kAllLanes, true, step};
+  }
+
   DEVICE Position at(int step, bool whole) const {
     const int64 offset = start + step * stride, vector = uint64(offset) / kLanes;
-    if (whole) return {offset, vector, Elements::kAllLanes, whole, step};
+    if (whole) return whole_at(step, offset);
     const unsigned lanes = first_lanes<kLanes>(min(g.total - offset, g.row_length - in_row));
     // A spare byte of open bits per row keeps two rows from writing to the same one.
     const int spare = has_vectors() ? 0 : outer(step);
@@ -112,7 +121,12 @@ struct Columns {
   // Calls visit(slot, channel within the tile) for each slot.
   template <class Visit>
   DEVICE void for_slots(Visit visit) const {
-    int channel = divided(column, run()), within = column - channel * run();
+    if (g.tile_channels == g.width * kLanes) {  // As in most channels-last tensors.
+#pragma unroll
+      for (int j = 0; j < kSlots; ++j) visit(j, column + j);
+      return;
+    }
+    int channel = small_quotient(column, run()), within = column - channel * run();
     channel = modulo(channel, g.tile_channels);
 #pragma unroll
     for (int j = 0; j < kSlots; ++j) {
@@ -143,7 +157,7 @@ struct Planes {
   int64 in_row;
 
   DEVICE explicit Planes(const Geometry& geometry) : g(geometry) {
-    team = threadIdx.x / g.width;
+    team = small_quotient(threadIdx.x, g.width);
     channel = blockIdx.x * g.tile_channels + team;
     in_row = channel * g.inner;
     start = blockIdx.y * g.width + threadIdx.x - team * g.width;
@@ -153,6 +167,7 @@ struct Planes {
   }
 
   DEVICE bool has_vectors() const { return true; }
+  DEVICE bool may_overhang() const { return kRagged; }
 
   DEVICE unsigned outer(int step) const {
     const unsigned index = start + step * stride;
@@ -178,6 +193,8 @@ struct Planes {
     return {offset, int64(uint64(offset) / kLanes) + plane, lanes, whole, step};
   }
 
+  DEVICE Position whole_at(int step, int64) const { return at(step, true); }
+
   template <class Visit>
   DEVICE void for_slots(Visit visit) const { visit(0, team); }
 
@@ -185,13 +202,14 @@ struct Planes {
   DEVICE int repeats() const { return 1; }
 };
 
-// A second pass goes backwards, to find the end of the first still in L2.
+// A second pass starts where the first has ended, to find that part of the tensor still in L2. For
+// the same reason local_stats goes backwards, after a convolution. In backward that gains nothing.
 enum class Order { kForwards, kBackwards };
 
 // Calls use(position, load(position)) for each of this thread's vectors, in batches; load() reads
 // kTensors tensors. prepare() runs once in every thread, while the first loads are in flight;
-// settle() runs after each batch.
-template <int kTensors, Order kOrder, class Walk, class Load, class Prepare, class Use, class Settle>
+// settle() runs between batches. kIsLight says that use() takes only a few instructions.
+template <int kTensors, Order kOrder, bool kIsLight = false, class Walk, class Load, class Prepare, class Use, class Settle>
 DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare, Use use,
                      Settle settle) {
   constexpr int kDepth = Walk::kLoads / kTensors;
@@ -199,35 +217,39 @@ DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare,
   constexpr int kRefill = kDepth > 2 ? 2 : 1;
   static_assert(kDepth % kRefill == 0);
   int whole = aligned && walk.has_vectors() ? walk.steps : 0;
-  while (whole > 0 && walk.at(whole - 1, true).offset + kLanes > walk.g.total) --whole;
+  if (walk.may_overhang())
+    while (whole > 0 && walk.at(whole - 1, true).offset + kLanes > walk.g.total) --whole;
 
-  const auto at = [&](int i) {
-    return walk.at(kOrder == Order::kForwards ? i : whole - 1 - i, true);
-  };
-  decltype(load(at(0))) held[kDepth];
+  int left = whole;
+  const auto step_of = [&](int k) { return kOrder == Order::kForwards ? whole - left + k : left - 1 - k; };
+  const int64 stride = kOrder == Order::kForwards ? walk.stride : -int64(walk.stride);
+  int64 to_load = walk.at(step_of(0), true).offset, to_use = to_load;
+  decltype(load(walk.at(0, true))) held[kDepth];
 #pragma unroll
-  for (int k = 0; k < kDepth; ++k)
-    if (k < whole) held[k] = load(at(k));
+  for (int k = 0; k < kDepth; ++k, to_load += stride)
+    if (k < left) held[k] = load(walk.whole_at(step_of(k), to_load));
   prepare();
 
-  const auto batch = [&](int first, bool is_far_from_end) {
+  const auto batch = [&](bool is_far_from_end) {
 #pragma unroll
     for (int part = 0; part < kDepth; part += kRefill) {
 #pragma unroll
-      for (int k = part; k < part + kRefill; ++k)
-        if (is_far_from_end || first + k < whole) use(at(first + k), held[k]);
+      for (int k = part; k < part + kRefill; ++k, to_use += stride)
+        if (is_far_from_end || k < left) use(walk.whole_at(step_of(k), to_use), held[k]);
 #pragma unroll
-      for (int k = part; k < part + kRefill; ++k)
-        if (is_far_from_end || first + kDepth + k < whole) held[k] = load(at(first + kDepth + k));
+      for (int k = part; k < part + kRefill; ++k, to_load += stride)
+        if (is_far_from_end || kDepth + k < left) held[k] = load(walk.whole_at(step_of(kDepth + k), to_load));
     }
-    settle();
+    left -= kDepth;
+    if (is_far_from_end || left > 0) settle();
   };
-  // The main loop has no conditions, as a load behind a branch waits for all those before it.
-  int first = 0;
+  // A load behind a branch waits for all those before it, so the first loop has no conditions. But
+  // the compiler then moves its loads behind all its work, which costs a long batch more.
+  constexpr bool kIsLong = !kIsLight && !MASKED && Walk::kSlots > 1 && kDepth >= 4;
 #pragma unroll 1
-  for (; first + 2 * kDepth <= whole; first += kDepth) batch(first, true);
+  while (!kIsLong && left >= 2 * kDepth) batch(true);
 #pragma unroll 1
-  for (; first < whole; first += kDepth) batch(first, false);
+  while (left > 0) batch(false);
 #pragma unroll 1
   for (int step = whole; step < walk.steps; ++step) {
     const Position position = walk.at(step, false);
@@ -236,19 +258,11 @@ DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare,
   }
 }
 
-// Starts a thread's first vectors on their way to L2, which is safe while the kernel before runs.
-template <class Walk>
-DEVICE void prefetch_start(const Walk& walk, const T* tensor) {
-#pragma unroll
-  for (int step = 0; step < 4; ++step)
-    if (step < walk.steps) prefetch(tensor + min(walk.at(step, true).offset, walk.g.total - 1));
-}
-
 // One thread per channel of the tile calls make(channel, place in the tile, is_owner), and every
 // thread takes the results for its slots. Of the whole grid, one thread owns each channel.
 template <class Walk, class Value, class Make>
 DEVICE void share_by_channel(const Walk& walk, Value (&mine)[Walk::kSlots], Make make) {
-  __shared__ Value table[kMaxTileChannels];
+  __shared__ __align__(kVectorBytes) Value table[kMaxTileChannels];
   const Geometry& g = walk.g;
   const int folded = blockIdx.x * g.tile_channels + threadIdx.x;
   if (threadIdx.x < g.tile_channels && folded < g.folded_channels)

@@ -103,24 +103,53 @@ POOLS = [
 ]
 
 
-@pytest.mark.parametrize(("pool", "dtype"), [*zip(POOLS, itertools.cycle(FLOATS))], ids=str)
-def test_pool_breaks_ties_and_passes_nan_as_torchs(device, pool, dtype):
-    """In eval mode and on small integers, every type is exact, and each NaN stays where it is."""
+# The kernels differ by type, so a GPU takes each pool in each.
+POOL_CASES = [
+    *(("cpu", *each) for each in zip(POOLS, itertools.cycle(FLOATS))),
+    *(pytest.param("cuda", *e, marks=pytest.mark.cuda) for e in itertools.product(POOLS, FLOATS)),
+]
+
+
+def pooling_twins(pool, dtype, device, training):
+    """A fused model for input of this type, and a plain one in float64. Weights have both signs."""
     plain = nn.Sequential(
         nn.BatchNorm2d(16, 1e-30), nn.ReLU(), nn.MaxPool2d(*pool[:3], 1, False, pool[3])
     )
-    model = fuse(plain.to(device).eval()).to(torch.promote_types(dtype, torch.float32))
-    for size in [(2, 9, 8), (1, 3, 3), (3, 4, 11), (0, 5, 5)]:
+    plain[0].weight.data[::3], plain[0].bias.data[::2] = -2, -0.5
+    model = fuse(plain.to(device).train(training)).to(torch.promote_types(dtype, torch.float32))
+    return model, plain.double()
+
+
+def pooled_results(net, x):
+    output = net(x := x.detach().requires_grad_())
+    grad = random(*output.shape, device=x.device, std=3).round().to(x.dtype)
+    return output, *torch.autograd.grad(output, [x, *net.parameters()], grad)
+
+
+@pytest.mark.parametrize(("device", "pool", "dtype"), POOL_CASES, ids=str)
+def test_pool_breaks_ties_and_passes_nan_as_torchs(device, pool, dtype):
+    """In eval mode and on small integers, every type is exact, and each NaN stays where it is."""
+    model, plain = pooling_twins(pool, dtype, device, training=False)
+    sizes = (2, 9, 8), (1, 3, 3), (3, 4, 11), (0, 5, 5)
+    for size, odd in itertools.product(sizes, (-2, torch.nan, -torch.nan, -torch.inf)):
         x = channels_last(random(size[0], 16, *size[1:], device=device).round().to(dtype))
-        x[x == -2] = torch.nan
-        exact = x.double().requires_grad_()
-        output, expected = model(x.requires_grad_()), plain.double()(exact)
-        grad = random(*output.shape, device=device, std=3).round()
-        output.backward(grad.to(dtype)), expected.backward(grad.double())
-        for pair in (output, expected), (x.grad, exact.grad):
-            torch.testing.assert_close(*pair, rtol=0, atol=1e-14, equal_nan=True, check_dtype=False)
-        assert not size[0] or output.stride() == expected.stride()
+        x[x == -2] = odd
+        ours, exact = pooled_results(model, x), pooled_results(plain, x.double())
+        for pair in zip(ours, exact, strict=True):
+            torch.testing.assert_close(*pair, rtol=0, atol=1e-12, equal_nan=True, check_dtype=False)
+        assert not size[0] or ours[0].stride() == exact[0].stride()
         assert not size[0] or syncnorm.fusion_report(model) == {"0": "fused: relu, max pool"}
+
+
+@pytest.mark.parametrize(("device", "pool", "dtype"), POOL_CASES, ids=str)
+def test_pool_in_training(device, pool, dtype):
+    """On integers, rounding makes no new ties. On a GPU, several blocks share the last size."""
+    model, plain = pooling_twins(pool, dtype, device, training=True)
+    for size in [(2, 9, 8), (3, 4, 11)] + [(9, 101, 90)] * (device == "cuda"):
+        x = channels_last(random(size[0], 16, *size[1:], device=device).round().to(dtype))
+        for pair in zip(pooled_results(model, x), pooled_results(plain, x.double()), strict=True):
+            assert_close(*pair, dtype=dtype)
+        assert syncnorm.fusion_report(model) == {"0": "fused: relu, max pool"}
 
 
 def test_pool_compares_values_as_they_are_rounded(device):

@@ -44,9 +44,10 @@ assert 4 * tiling.MAX_SPANS <= TALLY
 
 
 class Sizes(NamedTuple):
-    summing: tiling.Tiling
-    writing: tiling.Tiling
-    output: tiling.Tiling  # Forward's for writing, which a pool makes smaller.
+    local_stats: tiling.Tiling
+    affine: tiling.Tiling  # With a pool it covers the output,
+    backward_stats: tiling.Tiling  # and so does this one in training.
+    backward_data: tiling.Tiling
     sides: tuple[int, ...]  # The last fields of the struct `Pool`.
     scratch_bytes: int
     has_spare_bits: bool
@@ -54,17 +55,18 @@ class Sizes(NamedTuple):
 
 def sizes(spec: Spec, gpu: Gpu) -> Sizes:
     dtype, split = spec.types.input, layout.split(spec.shape, spec.strides)
-    summing, writing = tiling.choose(*split, 16 // dtype.itemsize, gpu)
+    of_input = of_output = tiling.choose(*split, 16 // dtype.itemsize, gpu)
     # With a mask there must be scratch memory, for the tally.
-    scratch_bytes = summing.partial_bytes or int(spec.types.mask is not None)
-    output, sides = writing, (0, 0, 0, 0)
+    scratch_bytes = of_input[0].partial_bytes or int(spec.types.mask is not None)
+    sides: tuple[int, ...] = 0, 0, 0, 0
     if spec.options.pool:
         samples, channels, height, width = Pool(*spec.options.pool).output_shape(spec.shape)
-        output = tiling.choose(samples * height * width, channels, 1, 16 // dtype.itemsize, gpu)[1]
-        sides = (*spec.shape[2:], height, width)  # type: ignore[assignment]
-    return Sizes(
-        summing, writing, output, sides, scratch_bytes, layout.spare_bytes(*split, dtype) > 0
-    )
+        of_output = tiling.choose(samples * height * width, channels, 1, 16 // dtype.itemsize, gpu)
+        scratch_bytes = max(scratch_bytes, of_output[0].partial_bytes)
+        sides = (*spec.shape[2:], height, width)
+    of_gradient = of_output if spec.options.training else of_input
+    tilings = of_input[0], of_output[1], of_gradient[0], of_input[1]
+    return Sizes(*tilings, sides, scratch_bytes, layout.spare_bytes(*split, dtype) > 0)
 
 
 @functools.cache
@@ -132,7 +134,7 @@ def _launch(builder: Builder, name: str, given: Any, **fields: Any) -> None:
     is_sliced = bool(fields.get("gap") or fields.get("twin_gap"))
     source = source_of(name, kind, is_sliced, bool(fields.get("grad_twin")))
     kernel = functools.cache(lambda walk: _kernel(builder.driver, source, f"{name}_{walk}"))
-    tiling_in = attrgetter("summing" if is_summing else "output" if name == "affine" else "writing")
+    tiling_in = attrgetter(name)
 
     def rest(sizes: Sizes) -> tuple[Any, ...]:
         walk, tiles, splits, geometry = tiling_in(sizes)
@@ -210,5 +212,5 @@ def compare_marks(builder: Builder, given: Any, _: Any) -> None:
     builder.launch(
         tickets.SOURCE.name,
         _REGISTERS | alarm | {"sums": given.sums, "direction": 0},
-        lambda sizes: (kernel, (1, 1), (sizes.summing.geometry.channels,)),
+        lambda sizes: (kernel, (1, 1), (sizes.local_stats.geometry.channels,)),
     )

@@ -70,8 +70,8 @@ class Costs(NamedTuple):
     step: dict[str, float]  # and a thread's wait for one vector.
     line: float  # The shares of the two wastes that cost memory time.
     sector: float
-    crowding: float  # Leaving no room for the next kernel's early start.
     channel: float  # A block working out one channel's values.
+    crowding: float = 0  # Leaving no room for the next kernel's early start.
     sharing: float = 0  # Blocks that share a tile finding the last of them,
     partial: float = 0  # which then adds up each partial sum.
 
@@ -94,7 +94,6 @@ WRITING = Costs(
     step={"columns": 0.42, "planes": 1.3, "ragged_planes": 1.6},
     line=0.2,
     sector=0.33,
-    crowding=1.2,
     channel=0.005,
 )
 
