@@ -1,5 +1,6 @@
 """Where a step's GPU time goes, and how much of it the norms' bytes need."""
 
+import math
 import re
 from collections import Counter
 from typing import Any
@@ -44,9 +45,9 @@ def by_kind(step: harness.Call) -> dict[str, float]:
     return dict(times.most_common())
 
 
-def bytes_needed(fused: nn.Module, local: nn.Module, local_step: harness.Call) -> int:
-    """A norm takes 8 passes over its tensor. An add takes one more, and before an activation two.
-    A pool saves about two. The second gradient of a fork, one more, is not counted."""
+def bytes_needed(fused: Any, local: Any) -> int:
+    """Of two steps. A norm takes 8 passes over its tensor. An add takes one more, and before an
+    activation two. A pool saves about two. The second gradient of a fork takes one more."""
     total, handles = 0, []
 
     def count(passes: int) -> Any:
@@ -56,15 +57,18 @@ def bytes_needed(fused: nn.Module, local: nn.Module, local_step: harness.Call) -
 
         return hook
 
-    for name, line in syncnorm.fusion_report(fused).items():
+    for name, line in syncnorm.fusion_report(fused.net).items():
         passes = 8
         if line.startswith("fused"):
             passes += ("add" in line) + ("add, " in line) - 2 * ("pool" in line)
-        handles.append(local.get_submodule(name).register_forward_pre_hook(count(passes)))
-    local_step()
+        handles.append(local.net.get_submodule(name).register_forward_pre_hook(count(passes)))
+    local()
     for handle in handles:
         handle.remove()
-    return total
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recorded:
+        fused()
+    forks = (each for each in recorded.events() if each.name == "ForkedBatchNormFunctionBackward")
+    return total + fused.dtype.itemsize * sum(math.prod(each.input_shapes[0]) for each in forks)
 
 
 def describe(times: dict[str, float]) -> str:

@@ -120,7 +120,7 @@ def measure(case: Case, steps: dict[str, Step], options: argparse.Namespace) -> 
             harness.wrong(f"{COLUMNS[column]}: {case} has trained to NaN")
     if options.profile:
         times |= {f"{c} kernels": kernel_times.by_kind(graphs[c]) for c in [*graphs][2:]}
-        needed = kernel_times.bytes_needed(steps["fused"].net, steps["local"].net, steps["local"])
+        needed = kernel_times.bytes_needed(steps["fused"], steps["local"])
         times["fused kernels"][kernel_times.NEEDED] = needed / harness.bandwidth()
     return times
 
