@@ -14,7 +14,6 @@ import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -131,10 +130,10 @@ def run(case: Case, options: argparse.Namespace, ready: Any = None, turn: Any = 
             steps = prepare(case, options)
         finally:
             ready and ready.wait()
-        with turn or nullcontext():
-            times = measure(case, steps, options)
-            del steps
-            torch.compiler.reset(), gc.collect(), torch.cuda.empty_cache()  # type: ignore[func-returns-value]
+        turn and turn.wait()
+        times = measure(case, steps, options)
+        del steps
+        torch.compiler.reset(), gc.collect(), torch.cuda.empty_cache()  # type: ignore[func-returns-value]
     return times
 
 
@@ -147,15 +146,24 @@ def run_in_helper(*arguments: Any) -> Times:
 
 
 def run_in_waves(cases: list[Case], options: argparse.Namespace) -> Any:
-    """The cases of a wave are prepared together, and then timed one by one while the rest sleep."""
+    """The cases of a wave are prepared together, and then timed in order while the rest sleep."""
     context = multiprocessing.get_context("spawn")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")
     for first in range(0, len(cases), options.jobs):
         wave = cases[first : first + options.jobs]
         with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
-            shared = options, manager.Barrier(len(wave)), manager.Lock()
-            for future in [pool.submit(run_in_helper, case, *shared) for case in wave]:
-                yield future.result()
+            ready, turns = manager.Barrier(len(wave)), [manager.Event() for _ in wave]
+            futures = [
+                pool.submit(run_in_helper, case, options, ready, turn)
+                for case, turn in zip(wave, turns, strict=True)
+            ]
+            try:
+                for turn, future in zip(turns, futures, strict=True):
+                    turn.set()
+                    yield future.result()
+            finally:  # After a failure, the pool still waits for the others.
+                for turn in turns:
+                    turn.set()
 
 
 def ratios(times: dict[str, float]) -> dict[str, float]:
