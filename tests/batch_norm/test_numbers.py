@@ -157,11 +157,12 @@ def test_each_parameter_and_buffer_has_its_own_type(device, dtype, narrow):
 
 @LAYOUTS
 @pytest.mark.parametrize("shape", [(8, 4, 50, 50), (16, 8, 224, 224), (4, 8, 7, 7)], ids=str)
-@pytest.mark.parametrize("case", ["mean 1000", "first element 1e4"])
+@pytest.mark.parametrize("case", ["mean 1000", "first element 1e4", "last element 1e4"])
 def test_variance_keeps_its_digits(device, layout, shape, case):
     x = random(*shape, device=device, mean=1000 if case == "mean 1000" else 0)
-    if case == "first element 1e4":
-        x[0, :, 0, 0] = 1e4
+    if case != "mean 1000":  # Whichever end the sums start from, it must not spoil their shift.
+        end = 0 if case == "first element 1e4" else -1
+        x[end, :, end, end] = 1e4
     layer = syncnorm.SyncBatchNorm(shape[1], momentum=1.0, device=device)
     check(layer, [layout(x)])
     exact = x.double().var((0, 2, 3))
