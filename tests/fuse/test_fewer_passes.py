@@ -135,8 +135,9 @@ def test_pool_breaks_ties_and_passes_nan_as_torchs(device, pool, dtype):
         x = channels_last(random(size[0], 16, *size[1:], device=device).round().to(dtype))
         x[x == -2] = odd
         ours, exact = pooled_results(model, x), pooled_results(plain, x.double())
-        for pair in zip(ours, exact, strict=True):
-            torch.testing.assert_close(*pair, rtol=0, atol=1e-12, equal_nan=True, check_dtype=False)
+        # The parameters' gradients are sums, and so larger.
+        for *pair, atol in zip(ours, exact, (1e-14, 1e-14, 1e-12, 1e-12), strict=True):
+            torch.testing.assert_close(*pair, rtol=0, atol=atol, equal_nan=True, check_dtype=False)
         assert not size[0] or ours[0].stride() == exact[0].stride()
         assert not size[0] or syncnorm.fusion_report(model) == {"0": "fused: relu, max pool"}
 
