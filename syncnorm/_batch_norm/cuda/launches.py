@@ -55,17 +55,18 @@ class Sizes(NamedTuple):
 
 def sizes(spec: Spec, gpu: Gpu) -> Sizes:
     dtype, split = spec.types.input, layout.split(spec.shape, spec.strides)
-    of_input = of_output = tiling.choose(*split, 16 // dtype.itemsize, gpu)
+    lanes = 16 // dtype.itemsize
+    backward_stats, affine = local_stats, backward_data = tiling.choose(*split, lanes, gpu)
     # With a mask there must be scratch memory, for the tally.
-    scratch_bytes = of_input[0].partial_bytes or int(spec.types.mask is not None)
+    scratch_bytes = local_stats.partial_bytes or int(spec.types.mask is not None)
     sides: tuple[int, ...] = 0, 0, 0, 0
     if spec.options.pool:
         samples, channels, height, width = Pool(*spec.options.pool).output_shape(spec.shape)
-        of_output = tiling.choose(samples * height * width, channels, 1, 16 // dtype.itemsize, gpu)
-        scratch_bytes = max(scratch_bytes, of_output[0].partial_bytes)
+        summing, affine = tiling.choose(samples * height * width, channels, 1, lanes, gpu)
+        backward_stats = summing if spec.options.training else local_stats
+        scratch_bytes = max(scratch_bytes, summing.partial_bytes)
         sides = (*spec.shape[2:], height, width)
-    of_gradient = of_output if spec.options.training else of_input
-    tilings = of_input[0], of_output[1], of_gradient[0], of_input[1]
+    tilings = local_stats, affine, backward_stats, backward_data
     return Sizes(*tilings, sides, scratch_bytes, layout.spare_bytes(*split, dtype) > 0)
 
 
