@@ -46,8 +46,9 @@ def by_kind(step: harness.Call) -> dict[str, float]:
 
 
 def bytes_needed(fused: Any, local: Any) -> int:
-    """Of two steps. A norm takes 8 passes over its tensor. An add takes one more, and before an
-    activation two. A pool saves about two. The second gradient of a fork takes one more."""
+    """In one step of `fused`, with the sizes that `local` shows. A norm takes 8 passes over its
+    tensor. An add takes one more, and before an activation two. A pool saves about two. The second
+    gradient of a fork takes one more."""
     total, handles = 0, []
 
     def count(passes: int) -> Any:

@@ -33,7 +33,7 @@ struct Geometry {
   unsigned shift;
 };
 
-// A small layer's time is mostly that of the instructions outside its main loop, about 2 ns each.
+// A small layer runs more instructions outside its main loop than inside, so each of those counts.
 // A division takes 25 of them, and most need none.
 DEVICE int divided(int a, int b) { return b == 1 ? a : a < b ? 0 : a == b ? 1 : a / b; }
 DEVICE int modulo(int a, int b) { return a < b ? a : a % b; }
