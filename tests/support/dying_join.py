@@ -31,16 +31,17 @@ def train(rank, port, halfway):
         for step in range(LENGTHS[rank]):
             loss_of(model(batches(job, step)[rank])).backward()
             if step == 3:
-                halfway.set()
+                halfway.send_bytes(b"")
 
 
 def main(victim, port):
     forking = multiprocessing.get_context("fork")
-    halfway = forking.Event()
+    # An Event has a lock, and a victim that died holding it would block the others.
+    news, halfway = forking.Pipe(duplex=False)
     ranks = [forking.Process(target=train, args=(rank, port, halfway)) for rank in range(4)]
     for each in ranks:
         each.start()
-    has_trained = halfway.wait(100)
+    has_trained = news.poll(100)
     ranks.pop(VICTIMS[victim]).kill()
     deadline = time.monotonic() + 3 * TIMEOUT
     for each in ranks:
