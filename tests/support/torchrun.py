@@ -42,6 +42,9 @@ def environment(device, **extra):
     paths = [ROOT, SUPPORT, ROOT / "examples", *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     variables = {"PYTHONPATH": os.pathsep.join(str(p) for p in paths if p), "OMP_NUM_THREADS": "1"}
     variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # torch's store looks up the name of each client, and serves nobody meanwhile. By default, a
+    # lost DNS packet would stall it for 5 s, which is all of some tests' timeout.
+    variables["RES_OPTIONS"] = "timeout:1"
     if device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"} | variables | extra
