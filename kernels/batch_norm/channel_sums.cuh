@@ -89,9 +89,7 @@ DEVICE void sum_partials(const Sums* all, int terms, int begin, int end, Emit em
       return Sums{partial.x, partial.y};
     };
     const int count = channel < end ? terms : 0;
-    Sums sums = terms <= kDepth / 2 * group.lanes ? strided_sum<kDepth / 2>(group.lane, count, group.lanes, term)
-                                                  : strided_sum<kDepth>(group.lane, count, group.lanes, term);
-    sums = lane_sum(sums, group.lanes);
+    const Sums sums = lane_sum(strided_sum<kDepth>(group.lane, count, group.lanes, term), group.lanes);
     if (group.lane == 0 && channel < end) emit(channel, sums);
   }
 }

@@ -121,11 +121,6 @@ struct Columns {
   // Calls visit(slot, channel within the tile) for each slot.
   template <class Visit>
   DEVICE void for_slots(Visit visit) const {
-    if (g.tile_channels == g.width * kLanes) {  // As in most channels-last tensors.
-#pragma unroll
-      for (int j = 0; j < kSlots; ++j) visit(j, column + j);
-      return;
-    }
     int channel = small_quotient(column, run()), within = column - channel * run();
     channel = modulo(channel, g.tile_channels);
 #pragma unroll
@@ -262,7 +257,7 @@ DEVICE void traverse(const Walk& walk, bool aligned, Load load, Prepare prepare,
 // thread takes the results for its slots. Of the whole grid, one thread owns each channel.
 template <class Walk, class Value, class Make>
 DEVICE void share_by_channel(const Walk& walk, Value (&mine)[Walk::kSlots], Make make) {
-  __shared__ __align__(kVectorBytes) Value table[kMaxTileChannels];
+  __shared__ Value table[kMaxTileChannels];
   const Geometry& g = walk.g;
   const int folded = blockIdx.x * g.tile_channels + threadIdx.x;
   if (threadIdx.x < g.tile_channels && folded < g.folded_channels)
