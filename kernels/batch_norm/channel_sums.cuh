@@ -84,12 +84,11 @@ DEVICE void sum_partials(const Sums* all, int terms, int begin, int end, Emit em
   for (int first = begin; first < end; first += group.count) {
     const int channel = first + group.index;
     const double2* partials = reinterpret_cast<const double2*>(all) + int64(channel) * terms;
-    const auto term = [&](int k) {
+    Sums sums = strided_sum<kDepth>(group.lane, channel < end ? terms : 0, group.lanes, [&](int k) {
       const double2 partial = __ldcg(partials + k);  // From L2, where the other blocks wrote.
       return Sums{partial.x, partial.y};
-    };
-    const int count = channel < end ? terms : 0;
-    const Sums sums = lane_sum(strided_sum<kDepth>(group.lane, count, group.lanes, term), group.lanes);
+    });
+    sums = lane_sum(sums, group.lanes);
     if (group.lane == 0 && channel < end) emit(channel, sums);
   }
 }
